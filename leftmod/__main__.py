@@ -1,0 +1,6 @@
+"""`python -m leftmod`, which is also how `accelerate launch -m` and `torchrun -m` start it."""
+
+from leftmod.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="leftmod")

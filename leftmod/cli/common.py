@@ -1,0 +1,59 @@
+"""What every command does alike: flags from settings, short errors, and reports."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+import click
+
+from leftmod.settings import RunSettings
+from leftmod.store import DEFAULT_STORE
+
+PATH = click.Path(path_type=Path)
+store_option = click.option(
+    "--store", type=PATH, default=DEFAULT_STORE, show_default=True, help="The folder of adapters."
+)
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what is there.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+class Command(click.Command):
+    """Shows a user's mistake as a message, with no traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (ValueError, OSError, FloatingPointError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+def options_from(settings: type[RunSettings]) -> list[click.Parameter]:
+    """Return a flag for each field."""
+    hints, options = get_type_hints(settings), []
+    for field in fields(settings):
+        kind = next(iter(get_args(hints[field.name])), hints[field.name])  # `int | None` is an int.
+        name, choices = field.name.replace("_", "-"), field.metadata["choices"]
+        options.append(
+            click.Option(
+                [f"--{name}/--no-{name}" if kind is bool else f"--{name}"],
+                type=click.Choice(choices) if choices else kind,
+                default=field.default,
+                show_default=field.default is not None,
+                help=field.metadata["help"],
+            )
+        )
+    return [*options]
+
+
+def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
+    """Print a command's result once, however many processes ran it."""
+    if os.environ.get("RANK", "0") == "0":
+        click.echo(json.dumps(result, default=str) if as_json else text)
+
+
+def require_absent(paths: Iterable[Path], overwrite: bool) -> None:
+    if not overwrite and (taken := next((path for path in paths if path.exists()), None)):
+        raise FileExistsError(f"{taken} exists. Choose another --out, or pass --overwrite.")

@@ -1,0 +1,37 @@
+"""`leftmod pretrain`."""
+
+import shlex
+from typing import Any
+
+import click
+
+import leftmod
+from leftmod.cli import common
+from leftmod.settings import PretrainSettings
+
+
+@click.command(cls=common.Command)
+@click.option("--data", type=common.PATH, required=True, help="A folder of many pictures.")
+@click.option("--out", type=common.PATH, required=True, help="The new base's folder.")
+@click.option(
+    "--traits",
+    type=common.PATH,
+    help="A CSV file of each picture's traits, which gives the generator a head start.",
+)
+@common.overwrite_option
+@common.json_option
+def pretrain(as_json: bool, **options: Any) -> None:
+    """Train a base from scratch. The same command resumes an interrupted run.
+
+    Example: leftmod pretrain --data faces/ --out my-base --steps 20000
+    """
+    out = leftmod.pretrain(**options)
+    following = shlex.join(["leftmod-train", "--task", "sketches", "--base", str(out)])
+    common.report(
+        as_json,
+        {"base": out, "runs": out / "runs", "next": following},
+        f"Base:    {out}\nSamples: {out / 'runs'}\nNext:    {following}",
+    )
+
+
+pretrain.params += common.options_from(PretrainSettings)

@@ -1,0 +1,53 @@
+"""`leftmod-train`, which is also `leftmod train`."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+import leftmod
+from leftmod.builtin import DEFAULT_BASE, TASKS
+from leftmod.cli import common
+from leftmod.settings import TrainSettings
+from leftmod.store import DEFAULT_STORE, AdapterStore
+
+
+@click.command(cls=common.Command)
+@click.option("--task", required=True, help=f"The task's name. Built in: {', '.join(TASKS)}.")
+@click.option("--data", type=common.PATH, help="A folder of pictures, for a task of your own.")
+@click.option(
+    "--base",
+    default=DEFAULT_BASE,
+    show_default=True,
+    help="A built-in base, a checkpoint file, or a folder from `leftmod pretrain`.",
+)
+@click.option("--discriminator", help="Where to find the base's discriminator, if it has none.")
+@common.store_option
+@common.overwrite_option
+@common.json_option
+def train(task: str, store: Path, as_json: bool, **options: Any) -> None:
+    """Learn one task into the store. The same command resumes an interrupted run.
+
+    \b
+    Examples:
+      leftmod-train --task sketches
+      leftmod-train --task mine --data photos/ --base ffhq.pt
+    """
+    adapters = AdapterStore(store)
+    leftmod.train(task, store=adapters, **options)
+    folder, picture = adapters.folder(task), adapters.picture(task)
+    where = [] if store == Path(DEFAULT_STORE) else ["--store", str(store)]
+    following = shlex.join(
+        ["leftmod", "generate", "--task", task, *where, "--count", "16"]
+        + ["--out", str(Path("samples", folder.name))]
+    )
+    common.report(
+        as_json,
+        {"task": task, "adapter": folder, "picture": picture, "next": following},
+        f"Adapter: {folder}\nPicture: {picture} (the shots, the base, the result)\n"
+        f"Next:    {following}",
+    )
+
+
+train.params += common.options_from(TrainSettings)

@@ -1,0 +1,16 @@
+"""Hashes of tensors' content."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+
+def digest(*tensors: Tensor) -> str:
+    """Hash values, shapes and dtypes. The device and the memory layout make no difference."""
+    hashed = hashlib.sha256()
+    for tensor in tensors:
+        hashed.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+        for rows in torch.atleast_1d(tensor.detach()).split(256):
+            hashed.update(rows.cpu().contiguous().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()[:32]

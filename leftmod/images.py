@@ -1,0 +1,121 @@
+"""Pictures in and out."""
+
+import io
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageCms, ImageOps
+from torch import Tensor
+
+# Pillow registers these too, but EPS is a program, and the others are not pictures that it decodes.
+_NOT_READ = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
+# Photos that would otherwise be left out of training without a word.
+_UNDECODED_SUFFIXES = {".heic", ".heif", ".jxl"}
+
+
+def load_images(folder: str | Path, size: int) -> Tensor:
+    """Read a folder's pictures, in name order, as uint8 [n, 3, size, size].
+
+    Each is turned upright, laid over white and centre-cropped. Other files are ignored.
+    """
+    return read_images(find_images(folder), size)
+
+
+def find_images(folder: str | Path) -> list[Path]:
+    """List the pictures directly inside a folder, in name order."""
+    folder = Path(folder).expanduser()
+    if not folder.exists():
+        raise FileNotFoundError(f"The folder {folder} does not exist. Pass a folder of images.")
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file. Pass the folder that holds the images.")
+    entries = sorted(folder.iterdir())
+    if paths := [path for path in entries if _is_image(path)]:
+        return paths
+    for entry in entries:
+        if entry.is_dir() and any(map(_is_image, entry.iterdir())):
+            raise ValueError(
+                f"{folder} holds no images, but its subfolder {entry} does. Pass that folder."
+            )
+    raise ValueError(f"{folder} holds no images. Put pictures in it, such as PNG or JPEG files.")
+
+
+def read_images(paths: Sequence[Path], size: int) -> Tensor:
+    """Read pictures as uint8 [n, 3, size, size]."""
+    if size < 1:
+        raise ValueError(f"The image size must be 1 or more, not {size}.")
+    pixels = np.empty((len(paths), size, size, 3), np.uint8)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for index, image in enumerate(pool.map(partial(_read, size=size), paths)):
+            pixels[index] = image
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+
+
+def to_float(images: Tensor) -> Tensor:
+    """uint8 -> [-1, 1]."""
+    return images.float() / 127.5 - 1
+
+
+def to_picture(image: Tensor) -> Image.Image:
+    """[3, h, w] in [-1, 1] -> an 8-bit picture."""
+    levels = ((image.detach().float() + 1) * 127.5).round().clamp(0, 255)
+    return Image.fromarray(levels.to("cpu", torch.uint8).permute(1, 2, 0).numpy())
+
+
+@cache
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name not in _NOT_READ]
+
+
+@cache
+def _suffixes() -> set[str]:
+    known = Image.registered_extensions().items()
+    return {suffix for suffix, name in known if name in _formats()} | _UNDECODED_SUFFIXES
+
+
+def _is_image(path: Path) -> bool:
+    if path.name.startswith(".") or path.is_dir():
+        return False
+    if path.suffix.lower() in _suffixes():
+        return True
+    try:
+        Image.open(path, formats=_formats()).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _read(path: Path, size: int) -> Image.Image:
+    try:
+        with Image.open(path, formats=_formats()) as image:
+            image.draft(None, (2 * size, 2 * size))  # JPEG can skip detail that would be lost.
+            ImageOps.exif_transpose(image, in_place=True)
+            return ImageOps.fit(_as_shown(image), (size, size), Image.Resampling.LANCZOS)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(
+            f"Cannot read the image {path} ({error}). Save it again as PNG or JPEG, or remove it."
+        ) from error
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """Return the picture in 8-bit sRGB, over white."""
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
+        levels = np.asarray(image)
+        levels = np.where(levels == image.info.get("transparency", -1), 65535, levels)
+        image = Image.fromarray((levels / 257).round().clip(0, 255).astype(np.uint8))
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("RGBA").convert("RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # A viewer ignores a broken profile too.
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, 0, "RGB") or image
+    shown = Image.new("RGB", image.size, "white")
+    shown.paste(image.convert("RGB"), mask=alpha)
+    return shown

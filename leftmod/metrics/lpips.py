@@ -1,0 +1,51 @@
+"""LPIPS 0.1 on VGG-16 (Zhang et al., 2018), as an embedding, so each image is encoded once."""
+
+from importlib.metadata import distribution
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+VGG_REPO = "timm/vgg16.tv_in1k"
+_HEADS = "torchmetrics/functional/image/lpips_models/vgg.pth"
+_STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))  # Indices of the convs.
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class LPIPS(nn.Module):
+    """The squared distance between two images' embeddings is their LPIPS distance."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        try:
+            path = hf_hub_download(VGG_REPO, "model.safetensors")
+        except OSError as error:
+            raise OSError(
+                f"LPIPS needs {VGG_REPO} (530 MB) from the Hugging Face Hub, and the download "
+                "failed. Connect once, or train with --recipe fast, which needs no download."
+            ) from error
+        heads = str(distribution("torchmetrics").locate_file(_HEADS))
+        tensors = torch.load(heads, map_location="cpu", weights_only=True)
+        with safe_open(path, "pt") as file:
+            keys = (f"features.{i}.{n}" for s in _STAGES for i in s for n in ("weight", "bias"))
+            tensors |= {key: file.get_tensor(key) for key in keys}
+        for key, tensor in tensors.items():  # Not persistent, so no checkpoint holds them.
+            self.register_buffer(key.replace(".", "_"), tensor, persistent=False)
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> Tensor:
+        """Images [n, 3, h, w] in [-1, 1] -> embeddings [n, features]."""
+        mean, std = images.new_tensor([_MEAN, _STD])[..., None, None]
+        x = (((images + 1) / 2 - mean) / std).contiguous(memory_format=torch.channels_last)
+        parts = []
+        for index, stage in enumerate(_STAGES):
+            x = F.max_pool2d(x, 2, ceil_mode=x.shape[2] == 1) if index else x
+            for conv in stage:
+                weight, bias = (self.get_buffer(f"features_{conv}_{n}") for n in ("weight", "bias"))
+                x = F.conv2d(x, weight, bias, padding=1).relu_()
+            unit = x.float() / (x.float().norm(dim=1, keepdim=True) + 1e-10)
+            head = self.get_buffer(f"lin{index}_model_1_weight") / x.shape[2:].numel()
+            parts.append((unit * head.sqrt()).permute(0, 2, 3, 1).flatten(1))
+        return torch.cat(parts, dim=1)

@@ -1,0 +1,161 @@
+"""The generator: a mapping from latents to styles, and a synthesis network that they modulate."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from leftmod.models.stylegan2.layers import (
+    ACTIVATION_GAIN,
+    EPSILON,
+    SLOPE,
+    Dense,
+    Mapping,
+    clamped,
+)
+from leftmod.models.stylegan2.resample import blur, channels_last, upsample
+
+MEAN_STYLE_SAMPLES = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneratorConfig:
+    widths: tuple[int, ...]  # Channels at 4, 8, 16... pixels.
+    z_dim: int = 512
+    w_dim: int = 512
+    mapping_depth: int = 8
+    classes: int = 0
+    noise: bool = True
+    clamp: float | None = None
+
+
+class StyledConv(nn.Module):
+    """A modulated, demodulated 3x3 convolution, then noise, bias and activation."""
+
+    stored_noise: Tensor
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int, config: GeneratorConfig, *, up: bool = False
+    ) -> None:
+        super().__init__()
+        self.affine = Dense(config.w_dim, inputs, bias=1)
+        self.weight = nn.Parameter(torch.randn(outputs, inputs, 3, 3))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.noise_strength = nn.Parameter(torch.zeros(1)) if config.noise else None
+        self.register_buffer("stored_noise", torch.randn(size, size) if config.noise else None)
+        self.up, self.clamp = up, config.clamp
+        self.gain = 1 / math.sqrt(inputs * 9)
+
+    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+        """Features [batch, inputs, h, w] and styles [batch, w_dim] -> [batch, outputs, h', w']."""
+        weight = self.weight
+        with torch.autocast(w.device.type, enabled=False):
+            style = self.affine(w) * self.gain
+            variance = style.square() @ weight.square().sum((2, 3)).T
+            scale = (variance + EPSILON).rsqrt() * (ACTIVATION_GAIN * (4 if self.up else 1))
+        # Scaling the features by each image's style lets the batch share one ordinary convolution.
+        x = x * style.to(x.dtype)[:, :, None, None]
+        if self.up:
+            x = blur(F.conv_transpose2d(x, weight.transpose(0, 1), stride=2), padding=1)
+        else:
+            x = F.conv2d(x, weight, padding=1)
+        bias = (self.bias * ACTIVATION_GAIN).to(x.dtype)
+        x = torch.addcmul(bias[:, None, None], x, scale.to(x.dtype)[:, :, None, None])
+        if self.noise_strength is not None:
+            noise = torch.randn_like(x[:, :1]) if self.training else self.stored_noise
+            x.add_((noise * (self.noise_strength * ACTIVATION_GAIN)).to(x.dtype))
+        return clamped(F.leaky_relu_(x, SLOPE), self.clamp)
+
+
+class ToRGB(nn.Module):
+    """A modulated 1x1 convolution to three channels."""
+
+    def __init__(self, inputs: int, config: GeneratorConfig) -> None:
+        super().__init__()
+        self.affine = Dense(config.w_dim, inputs, bias=1)
+        self.weight = nn.Parameter(torch.randn(3, inputs, 1, 1))
+        self.bias = nn.Parameter(torch.zeros(3))
+        self.clamp = config.clamp
+        self.gain = 1 / math.sqrt(inputs)
+
+    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+        with torch.autocast(w.device.type, enabled=False):
+            mix = self.weight.flatten(1).T * (self.affine(w) * self.gain)[:, :, None]
+        pixels = x.permute(0, 2, 3, 1).flatten(1, 2) @ mix  # [batch, h * w, 3]
+        image = (pixels + self.bias).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+        return clamped(image, self.clamp)
+
+
+class Synthesis(nn.Module):
+    """Styles -> images. `convs[i]` reads style slot i, and `to_rgbs[i]` reads slot 2i + 1."""
+
+    def __init__(self, config: GeneratorConfig) -> None:
+        super().__init__()
+        widths = config.widths
+        self.slots = 2 * len(widths)
+        self.constant = nn.Parameter(torch.randn(widths[0], 4, 4))
+        self.convs = nn.ModuleList()
+        for level, width in enumerate(widths):
+            if level:
+                self.convs.append(StyledConv(widths[level - 1], width, 4 << level, config, up=True))
+            self.convs.append(StyledConv(width, width, 4 << level, config))
+        self.to_rgbs = nn.ModuleList(ToRGB(width, config) for width in widths)
+
+    def forward(self, w: Tensor, features: list[Tensor] | None = None) -> Tensor:
+        """Styles [batch, w_dim] or [batch, slots, w_dim] -> unclipped images [batch, 3, h, w].
+
+        Each 3x3 convolution's output is appended to `features`, if given.
+        """
+        styles = self._per_slot(w)
+        for slot, x in enumerate(self.features(w)):
+            if features is not None:
+                features.append(x)
+            if slot == 0:
+                image = self.to_rgbs[0](x, styles[1])
+            elif slot % 2 == 0:
+                with torch.autocast(w.device.type, enabled=False):
+                    image = upsample(image)
+                image = image + self.to_rgbs[slot // 2](x, styles[slot + 1])
+        return image
+
+    def features(self, w: Tensor) -> Iterator[Tensor]:
+        """Yield each 3x3 convolution's output. Nothing is computed beyond the last one taken."""
+        x = channels_last(self.constant.expand(len(w), -1, -1, -1))
+        if torch.is_autocast_enabled(w.device.type):
+            x = x.to(torch.get_autocast_dtype(w.device.type))
+        for conv, style in zip(self.convs, self._per_slot(w), strict=False):
+            yield (x := conv(x, style))
+
+    def _per_slot(self, w: Tensor) -> tuple[Tensor, ...]:
+        return w.unbind(1) if w.ndim == 3 else (w,) * self.slots
+
+
+class Generator(nn.Module):
+    """Uses fresh noise in training mode, and its stored noise maps in eval mode."""
+
+    def __init__(self, config: GeneratorConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.z_dim = config.z_dim
+        self.resolution = 2 << len(config.widths)
+        self.mapping = Mapping(config.z_dim, config.classes, config.w_dim, config.mapping_depth)
+        self.synthesis = Synthesis(config)
+
+    def forward(self, z: Tensor, labels: Tensor | None = None, truncation: float = 1.0) -> Tensor:
+        """Latents [batch, z_dim] and class indices [batch] -> unclipped images [batch, 3, h, w]."""
+        w = self.mapping(z, labels)
+        if truncation != 1:
+            w = self.mean_style().lerp(w, truncation)
+        return self.synthesis(w)
+
+    @torch.no_grad()
+    def mean_style(self) -> Tensor:
+        """Return the mean [1, w_dim] of the mapping as it is now, adapter included."""
+        z = torch.randn(MEAN_STYLE_SAMPLES, self.z_dim, generator=torch.Generator().manual_seed(0))
+        z = z.to(self.synthesis.constant)
+        classes = self.config.classes
+        labels = torch.arange(len(z), device=z.device) % classes if classes else None
+        return self.mapping(z, labels).mean(0, keepdim=True)

@@ -1,0 +1,101 @@
+"""Layers with an equalised learning rate: weights are stored at unit scale and scaled when used.
+
+Leaky ReLU commutes with a positive gain, so every constant gain is applied before the activation,
+to a tensor smaller than the feature map.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from leftmod.models.stylegan2.resample import blur
+
+SLOPE = 0.2
+ACTIVATION_GAIN = math.sqrt(2)
+EPSILON = 1e-8
+
+
+def clamped(x: Tensor, limit: float | None) -> Tensor:
+    return x if limit is None else x.clamp(-limit, limit)
+
+
+def unit_rms(x: Tensor) -> Tensor:
+    """Scale each row of [batch, features] to a mean square of one."""
+    return x * (x.square().mean(1, keepdim=True) + EPSILON).rsqrt()
+
+
+class Dense(nn.Module):
+    """[batch, inputs] -> [batch, outputs]. `pace` slows learning, by storing larger numbers."""
+
+    def __init__(
+        self, inputs: int, outputs: int, *, activate: bool = False, bias: float = 0, pace: float = 1
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs).normal_(std=1 / pace))
+        self.bias = nn.Parameter(torch.full((outputs,), bias / pace))
+        self.activate = activate
+        self.bias_gain = pace * (ACTIVATION_GAIN if activate else 1)
+        self.gain = self.bias_gain / math.sqrt(inputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = torch.addmm(self.bias, x, self.weight.T, beta=self.bias_gain, alpha=self.gain)
+        return F.leaky_relu(x, SLOPE) if self.activate else x
+
+
+class Conv(nn.Module):
+    """A convolution that keeps or halves the size. If activated, it has a bias."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int,
+        *,
+        down: bool = False,
+        activate: bool = True,
+        clamp: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(outputs, inputs, kernel, kernel))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if activate else None
+        self.kernel, self.down, self.clamp = kernel, down, clamp
+        self.gain = (ACTIVATION_GAIN if activate else 1) / math.sqrt(inputs * kernel**2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        stride, padding = 1, self.kernel // 2
+        if self.down and self.kernel == 1:
+            x = blur(x, padding=1, stride=2)
+        elif self.down:
+            x, stride, padding = blur(x, padding=2), 2, 0
+        bias = None if self.bias is None else self.bias * ACTIVATION_GAIN
+        x = F.conv2d(x, self.weight * self.gain, bias, stride, padding)
+        return x if bias is None else clamped(F.leaky_relu_(x, SLOPE), self.clamp)
+
+
+class Mapping(nn.Module):
+    """Latents [batch, z_dim] and class indices [batch] -> styles [batch, w_dim]."""
+
+    def __init__(self, z_dim: int, classes: int, w_dim: int, depth: int) -> None:
+        super().__init__()
+        self.classes = classes
+        self.embed = Dense(classes, w_dim) if classes else None
+        inputs = [z_dim + (w_dim if classes else 0)] + [w_dim] * (depth - 1)
+        self.layers = nn.Sequential(*(Dense(n, w_dim, activate=True, pace=0.01) for n in inputs))
+
+    def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
+        if (labels is None) != (self.embed is None):
+            raise ValueError(
+                f"This network has {self.classes} classes. Pass `labels`, a class index per image."
+                if self.classes
+                else "This network has no classes. Leave `labels` out."
+            )
+        with torch.autocast(
+            z.device.type, enabled=False
+        ):  # Cheap, and its errors reach all layers.
+            x = unit_rms(z)
+            if self.embed is not None and labels is not None:
+                one_hot = F.one_hot(labels, self.classes).to(z.dtype)
+                x = torch.cat([x, unit_rms(self.embed(one_hot))], dim=1)
+            return self.layers(x)

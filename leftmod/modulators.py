@@ -1,0 +1,183 @@
+"""LeFT (Seo et al., 2023): low-rank factors that multiply a frozen tensor and add to it.
+
+A new modulator changes nothing, yet every factor can learn. Of each product that must start at
+zero, one factor is zero and the other random. The columns after the first start that way too, so
+they differ from the first step on, and rank r is really rank r.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+MAX_RANK = 256
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "identity": lambda x: x,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "leaky_relu": lambda x: F.leaky_relu(x, 0.2),
+    "gelu": F.gelu,
+    "silu": F.silu,
+}
+
+
+@dataclass(frozen=True)
+class Design:
+    """The choices that all modulators of one task share."""
+
+    rank: int = 1
+    additive: bool = True
+    activation: str = "relu"
+
+    def __post_init__(self) -> None:
+        if type(self.rank) is not int or not 1 <= self.rank <= MAX_RANK:
+            raise ValueError(
+                f"The rank must be a whole number from 1 to {MAX_RANK}, not {self.rank!r}."
+            )
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(
+                f"Unknown activation {self.activation!r}. Choose {', '.join(ACTIVATIONS)}."
+            )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a stored weight maps onto a layer's channels. A matrix has no kernel `positions`."""
+
+    outputs: int
+    inputs: int
+    positions: int | None = None
+    groups: int = 1
+    transposed: bool = False  # The inputs come first in storage.
+
+
+class Modulator(nn.Module):
+    """Maps a base tensor to the one that a task uses.
+
+    The additive term is learned in multiples of `unit`, the size of the base's weights, so that
+    one learning rate suits every layer. The unit is a power of two: folding it into a factor for
+    storage, and taking it out again, loses nothing.
+    """
+
+    scaled_factor: str
+    serial = 0  # Its task's place among the model's tasks, in order of arrival.
+
+    def __init__(self, design: Design, unit: float) -> None:
+        super().__init__()
+        self.design, self.unit = design, unit
+
+    def factors(self) -> dict[str, Tensor]:
+        """Return copies of the factors, as they stand in the paper's formulas."""
+        return {name: p.detach() * self._unit_of(name) for name, p in self.named_parameters()}
+
+    @torch.no_grad()
+    def load_factors(self, factors: Mapping[str, Tensor]) -> None:
+        shapes = {name: parameter.shape for name, parameter in self.named_parameters()}
+        if shapes != {name: factor.shape for name, factor in factors.items()}:
+            raise ValueError("The factors have other names or shapes than this layer's.")
+        for name, parameter in self.named_parameters():
+            parameter.copy_(factors[name].to(parameter) / self._unit_of(name))
+
+    def _unit_of(self, name: str) -> float:
+        return self.unit if name == self.scaled_factor else 1.0
+
+
+class BiasModulator(Modulator):
+    """b * b_mul + b_add"""
+
+    scaled_factor = "b_add"
+
+    def __init__(self, layout: Layout, design: Design, unit: float) -> None:
+        super().__init__(design, unit)
+        self.b_mul = nn.Parameter(torch.ones(layout.outputs))
+        if design.additive:
+            self.b_add = nn.Parameter(torch.zeros(layout.outputs))
+
+    def forward(self, bias: Tensor) -> Tensor:
+        bias = bias * self.b_mul
+        return bias.add(self.b_add, alpha=self.unit) if self.design.additive else bias
+
+
+class MatrixModulator(Modulator):
+    """W * (m_out m_in^T) + a_out a_in^T"""
+
+    scaled_factor = "a_out"
+
+    def __init__(self, layout: Layout, design: Design, unit: float) -> None:
+        super().__init__(design, unit)
+        self.transposed = layout.transposed
+        self.m_out = _ones_first(torch.zeros(layout.outputs, design.rank))
+        self.m_in = _ones_first(_random(layout.inputs, design.rank))
+        if design.additive:
+            self.a_out = nn.Parameter(torch.zeros(layout.outputs, design.rank))
+            self.a_in = nn.Parameter(_random(layout.inputs, design.rank))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        weight = (weight.T if self.transposed else weight) * (self.m_out @ self.m_in.T)
+        if self.design.additive:
+            weight = torch.addmm(
+                weight, self.a_out.to(weight), self.a_in.T.to(weight), alpha=self.unit
+            )
+        return weight.T.contiguous() if self.transposed else weight
+
+
+class KernelModulator(Modulator):
+    """W[o, i, k] * sum_s m_in[i, s] act(m_out m_inst[s] + a1_out a1_inst^T)[o, k] + a2[i, k],
+
+    where a2 = a2_in a2_inst^T, and k runs over the kernel's positions.
+    """
+
+    scaled_factor = "a2_in"
+
+    def __init__(self, layout: Layout, design: Design, unit: float) -> None:
+        super().__init__(design, unit)
+        self.layout = layout
+        rank, positions = design.rank, layout.positions or 1
+        self.m_out = _ones_first(_random(layout.outputs, rank))
+        m_inst = torch.randn(rank, rank, positions) / 2
+        m_inst[0], m_inst[:, 0] = 0, 1  # Slice 0 is all ones. The rest lie around one, alive.
+        self.m_inst = nn.Parameter(m_inst)
+        self.m_in = _ones_first(torch.zeros(layout.inputs, rank))
+        self.m_in.data /= ACTIVATIONS[design.activation](torch.ones(layout.inputs, 1))
+        if design.additive:
+            self.a1_out = nn.Parameter(torch.zeros(layout.outputs, rank))
+            self.a1_inst = nn.Parameter(_random(positions, rank))
+            self.a2_in = nn.Parameter(torch.zeros(layout.inputs, rank))
+            self.a2_inst = nn.Parameter(_random(positions, rank))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        groups, rank = self.layout.groups, self.design.rank
+        inner = self.m_out @ self.m_inst  # [s, o, k]
+        if self.design.additive:
+            inner = inner + self.a1_out @ self.a1_inst.T
+        inner = ACTIVATIONS[self.design.activation](inner).unflatten(1, (groups, -1))
+        stored = "giok" if self.layout.transposed else "goik"
+        gamma = torch.einsum(f"gis,sgok->{stored}", self.m_in.view(groups, -1, rank), inner)
+        result = weight.reshape(gamma.shape) * gamma
+        if self.design.additive:
+            offset = (self.unit * self.a2_in @ self.a2_inst.T).unflatten(0, (groups, -1))
+            result += offset.unsqueeze(stored.index("o"))
+        return result.reshape(weight.shape)
+
+
+def unit_of(weight: Tensor) -> float:
+    """Return the power of two nearest to a weight's root mean square."""
+    if weight.is_meta:  # Offloaded: assume the usual initialisation.
+        size = math.sqrt(len(weight) / weight.numel())
+    else:
+        size = float(weight.detach().float().norm()) / math.sqrt(weight.numel())
+    return 2.0 ** round(math.log2(size)) if 0 < size < math.inf else 2.0**-6
+
+
+def _random(rows: int, rank: int) -> Tensor:
+    """Random columns of equal length, whose rows have a mean squared norm of one."""
+    return F.normalize(torch.randn(rows, rank), dim=0) * math.sqrt(rows / rank)
+
+
+def _ones_first(columns: Tensor) -> nn.Parameter:
+    columns[:, 0] = 1
+    return nn.Parameter(columns)

@@ -1,0 +1,1 @@
+"""What one training step computes, for each way of training."""

@@ -1,0 +1,63 @@
+"""The parts that adversarial recipes share. Images are [batch, 3, h, w] in [-1, 1]."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from leftmod.models.stylegan2 import Generator
+from leftmod.modes import frozen
+from leftmod.training import Losses
+
+R1_EVERY = 16
+Judge = Callable[[Tensor], Tensor]
+
+
+def adam(parameters: Iterable[Any], lr: float, lazy_every: int | None = None) -> torch.optim.Adam:
+    """StyleGAN2's Adam, corrected for a regulariser that takes its own step every `lazy_every`."""
+    ratio = lazy_every / (lazy_every + 1) if lazy_every else 1
+    return torch.optim.Adam(parameters, lr * ratio, betas=(0.0, 0.99**ratio), fused=True)
+
+
+def generator_loss(fake_logits: Tensor) -> Tensor:
+    return F.softplus(-fake_logits.float()).mean()
+
+
+def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
+    return F.softplus(-real_logits.float()).mean() + F.softplus(fake_logits.float()).mean()
+
+
+def both_losses(judge: nn.Module, real: Tensor, fake: Tensor) -> Losses:
+    """Return the two players' losses from one generator pass. Each reaches its own player alone."""
+    with frozen(judge):
+        generator = generator_loss(judge(fake))
+    return {"g": generator, "d": discriminator_loss(judge(real), judge(fake.detach()))}
+
+
+def r1_penalty(judge: Judge, real: Tensor) -> Tensor:
+    """Half the squared gradient of each real image's mean logit (Mescheder et al., 2018)."""
+    real = real.detach().requires_grad_()
+    logits = judge(real).float().flatten(1).mean(1)
+    (gradient,) = torch.autograd.grad(logits.sum(), real, create_graph=True)
+    return gradient.square().flatten(1).sum(1).mean() / 2
+
+
+def draw_latents(generator: Generator, count: int) -> Tensor:
+    return torch.randn(count, generator.z_dim, device=generator.synthesis.constant.device)
+
+
+def mixed_styles(generator: Generator, count: int, probability: float) -> Tensor:
+    """Return styles [count, slots, w_dim]. Some switch to another latent's at a random slot."""
+    slots = generator.synthesis.slots
+    first, second = generator.mapping(draw_latents(generator, 2 * count))[:, None].chunk(2)
+    crossover = torch.randint(1, slots, (count, 1, 1), device=first.device)
+    mixed = torch.rand(count, 1, 1, device=first.device) < probability
+    late = torch.arange(slots, device=first.device)[:, None] >= crossover
+    return torch.where(mixed & late, second, first)
+
+
+def mirrored_at_random(images: Tensor) -> Tensor:
+    chosen = torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5
+    return torch.where(chosen, images.flip(3), images)

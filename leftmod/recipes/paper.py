@@ -1,0 +1,106 @@
+"""LFS-GAN's published recipe (Seo et al., 2023)."""
+
+import torch
+from torch import Tensor, nn
+
+from leftmod.images import to_float
+from leftmod.metrics.lpips import LPIPS
+from leftmod.models.patches import PatchDiscriminator, paper_tap
+from leftmod.models.stylegan2 import Discriminator, Generator
+from leftmod.modes import frozen
+from leftmod.recipes import gan
+from leftmod.recipes.few_shot import FewShot
+from leftmod.recipes.mode_seeking import mode_seeking_loss
+from leftmod.settings import TrainSettings
+from leftmod.training import Losses, Step
+
+RATE = 0.002
+MIXING = 0.9
+R1_WEIGHT = 10
+PATH_WEIGHT, PATH_EVERY, PATH_DECAY = 2, 4, 0.01
+ANCHORS, ANCHOR_SPREAD, ANCHOR_EVERY = 10, 0.1, 4
+MODE_SAMPLES_PER_IMAGE = 4
+MAX_CLUSTERS = 16  # Among many more, two samples would seldom share a cluster.
+
+
+class Paper(FewShot):
+    anchors: Tensor
+    centres: Tensor
+    mean_path_length: Tensor
+
+    def __init__(
+        self,
+        generator: Generator,
+        discriminator: Discriminator,
+        shots: Tensor,
+        settings: TrainSettings,
+    ) -> None:
+        super().__init__(generator, flip=settings.flip is not False)
+        self.patches = PatchDiscriminator(discriminator, [paper_tap(discriminator)])
+        device = generator.synthesis.constant.device
+        self.lpips = LPIPS().to(device)
+        centres = shots[torch.randperm(len(shots))[:MAX_CLUSTERS]].to(device)
+        self.register_buffer("centres", self.lpips(to_float(centres)), persistent=False)
+        self.register_buffer("anchors", torch.randn(ANCHORS, generator.z_dim))
+        self.register_buffer("mean_path_length", torch.zeros(()))
+        factors = [p for p in generator.parameters() if p.requires_grad]
+        self.optimizers = [
+            gan.adam(factors, RATE, lazy_every=PATH_EVERY),
+            gan.adam(self.patches.parameters(), RATE, lazy_every=gan.R1_EVERY),
+        ]
+
+    def step(self, step: Step) -> None:
+        """Latents near the anchors must make whole real images, and the rest real patches."""
+        g_optimizer, d_optimizer = self.optimizers
+        anchored = step.index % ANCHOR_EVERY == 0
+        judge: nn.Module = self.patches.trunk if anchored else self.patches
+
+        def discriminate(batch: list[Tensor]) -> Losses:
+            with torch.no_grad():
+                fake = self.draw(len(batch[0]), anchored)
+            return {"d": gan.discriminator_loss(judge(self.prepared(batch)), judge(fake))}
+
+        def smooth_discriminator(batch: list[Tensor]) -> Losses:
+            return {"r1": R1_WEIGHT * gan.R1_EVERY * gan.r1_penalty(judge, self.prepared(batch))}
+
+        def fool(batch: list[Tensor]) -> Losses:
+            with frozen(judge):
+                loss = gan.generator_loss(judge(self.draw(len(batch[0]), anchored)))
+            return {"g": loss, "modes": self.seek_modes(MODE_SAMPLES_PER_IMAGE * len(batch[0]))}
+
+        def smooth_generator(batch: list[Tensor]) -> Losses:
+            lengths = self.path_lengths(max(1, len(batch[0]) // 2))
+            self.mean_path_length.lerp_(step.mean_over_processes(lengths.mean()), PATH_DECAY)
+            penalty = (lengths - self.mean_path_length).square().mean()
+            return {"path": PATH_WEIGHT * PATH_EVERY * penalty}
+
+        step.descend(discriminate, d_optimizer)
+        if step.index % gan.R1_EVERY == 0:
+            step.descend(smooth_discriminator, d_optimizer)
+        step.descend(fool, g_optimizer)
+        if step.index % PATH_EVERY == 0:
+            step.descend(smooth_generator, g_optimizer)
+
+    def draw(self, count: int, anchored: bool) -> Tensor:
+        if not anchored:
+            return self.generator.synthesis(gan.mixed_styles(self.generator, count, MIXING))
+        z = self.anchors[torch.randint(ANCHORS, (count,), device=self.anchors.device)]
+        return self.generator(z + ANCHOR_SPREAD * torch.randn_like(z))
+
+    def seek_modes(self, count: int) -> Tensor:
+        z = gan.draw_latents(self.generator, count)
+        w = self.generator.mapping(z)
+        features: list[Tensor] = []
+        images = self.generator.synthesis(w, features)
+        embedded = self.lpips(images)
+        with torch.autocast(z.device.type, enabled=False):
+            clusters = (self.centres.square().sum(1) - 2 * embedded @ self.centres.T).argmin(1)
+        return mode_seeking_loss(clusters, z, w, features, images)
+
+    def path_lengths(self, count: int) -> Tensor:
+        """Return how fast each image changes with its styles, along a random direction."""
+        w = gan.mixed_styles(self.generator, count, MIXING)
+        images = self.generator.synthesis(w)
+        direction = torch.randn_like(images) / self.generator.resolution
+        (gradient,) = torch.autograd.grad((images * direction).sum(), w, create_graph=True)
+        return gradient.square().sum(2).mean(1).sqrt()

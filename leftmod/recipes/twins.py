@@ -1,0 +1,71 @@
+"""Pairing each shot with its twin: the base's sample that has most nearly its shape."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from leftmod.images import to_float
+from leftmod.models.stylegan2 import Generator
+from leftmod.recipes.gan import draw_latents
+
+MAX_TWINS = 64
+STYLE_SAMPLES = 1024
+COMPARED_AT = 64  # Pixels a side.
+JITTER = 0.15
+DRIFT_WEIGHT = 0.02
+
+
+class Twins(nn.Module):
+    """Styles from which the adapted generator should draw the shots.
+
+    The styles learn too, but their drifts sum to zero. So what sets one shot apart goes into its
+    style, and what all shots share is left for the adapter.
+    """
+
+    shots: Tensor
+    styles: Tensor
+    axes: Tensor
+    likeness: Tensor
+
+    def __init__(self, generator: Generator, shots: Tensor, candidates: int) -> None:
+        super().__init__()
+        with torch.no_grad():
+            w = generator.mapping(draw_latents(generator, max(STYLE_SAMPLES, candidates)))
+            shots = to_float(shots[torch.randperm(len(shots))[:MAX_TWINS]]).to(w.device)
+            samples = torch.cat([_small(generator.synthesis(c)) for c in w[:candidates].split(8)])
+            best = (_shape(_small(shots)) @ _shape(samples).T).argmax(1)
+            likeness = F.cosine_similarity(_lines(_small(shots)), _lines(samples[best]))
+            variances, axes = torch.linalg.eigh(w.T.cov().cpu())
+        self.register_buffer("shots", shots, persistent=False)
+        self.register_buffer("styles", w[best])
+        # The principal axes of the base's styles, each as long as their spread along it.
+        self.register_buffer("axes", (axes * variances.clamp(min=0).sqrt()).T.contiguous())
+        # How well the lines of shots and twins coincide, from 0 to 1.
+        self.register_buffer("likeness", likeness.mean().clamp(min=0))
+        self.drifts = nn.Parameter(torch.zeros_like(self.styles))
+
+    def draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """Return styles [count, w_dim] near some twins', and those twins' shots."""
+        chosen = torch.randint(len(self.shots), (count,), device=self.shots.device)
+        drifts = (self.drifts - self.drifts.mean(0))[chosen]
+        moves = (drifts + JITTER * torch.randn_like(drifts)) @ self.axes
+        return self.styles[chosen] + moves, self.shots[chosen]
+
+    def loss(self, drawn: Tensor, shots: Tensor) -> Tensor:
+        pixels = F.smooth_l1_loss(drawn, shots, beta=0.1)
+        return pixels + DRIFT_WEIGHT * self.drifts.square().mean()
+
+
+def _small(images: Tensor) -> Tensor:
+    return F.adaptive_avg_pool2d(images, min(images.shape[2], COMPARED_AT))
+
+
+def _shape(images: Tensor) -> Tensor:
+    """How each image departs from its set's mean, in which a change of style mostly cancels."""
+    pixels = F.avg_pool2d(images, 2).flatten(1)
+    return F.normalize(pixels - pixels.mean(0) if len(pixels) > 1 else pixels)
+
+
+def _lines(images: Tensor) -> Tensor:
+    grey = images.mean(1, keepdim=True)
+    return (grey - F.avg_pool2d(grey, 3, 1, 1, count_include_pad=False)).flatten(1)

@@ -1,0 +1,99 @@
+"""Training settings. Each field gives a keyword argument, a flag, its default and its help.
+
+This module does not import torch, so that `--help` is instant.
+"""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+MAX_SEED = 2**32 - 1
+DEFAULT_STEPS = {"fast": 600, "paper": 3000}
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    least: float = 0,
+    most: float = math.inf,
+    choices: tuple[str, ...] = (),
+    affects_result: bool = True,
+) -> Any:
+    limits = {"least": least, "most": most, "choices": choices}
+    return field(
+        default=default, metadata={"help": help, "affects_result": affects_result, **limits}
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """What every run of the training loop takes."""
+
+    batch_size: int = setting(4, "Images per step, across all devices.", least=1)
+    seed: int = setting(0, "Seed of everything random in the run.", most=MAX_SEED)
+    accumulate: int = setting(1, "Split each device's batch into this many passes.", least=1)
+    precision: str = setting(
+        "auto",
+        "auto is bf16 where the device has it, and fp32 elsewhere.",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    checkpoint_every: int = setting(
+        200, "Steps between checkpoints and sample grids.", least=1, affects_result=False
+    )
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            value, rule = getattr(self, entry.name), entry.metadata
+            name = entry.name.replace("_", " ")
+            if rule["choices"] and value not in rule["choices"]:
+                raise ValueError(f"Unknown {name} {value!r}. Choose {', '.join(rule['choices'])}.")
+            if isinstance(value, int | float) and not rule["least"] <= value <= rule["most"]:
+                upper = "or more" if rule["most"] == math.inf else f"to {rule['most']}"
+                raise ValueError(f"The {name} must be {rule['least']} {upper}, not {value}.")
+
+    def identity(self) -> dict[str, Any]:
+        """Return the settings that a run must keep in order to resume."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata["affects_result"]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(RunSettings):
+    recipe: str = setting(
+        "fast",
+        "paper is the published method, and downloads VGG-16.",
+        choices=tuple(DEFAULT_STEPS),
+    )
+    steps: int | None = setting(
+        None,
+        f"Training steps. [default: {', '.join(f'{n} for {r}' for r, n in DEFAULT_STEPS.items())}]",
+        least=1,
+    )
+    rank: int = setting(1, "Rank of each LeFT factor.", least=1)
+    additive: bool = setting(True, "Learn the additive terms too.")
+    activation: str = setting(
+        "relu",
+        "Inside the conv modulators: relu, identity, sigmoid, tanh, leaky_relu, gelu or silu.",
+    )
+    flip: bool | None = setting(
+        None, "Mirror half of the training images. [default: only for the paper recipe]"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(RunSettings):
+    arch: str = setting("stylegan2", "The architecture.", choices=("stylegan2",))
+    size: int = setting(64, "Pixels a side: a power of two.", least=8, most=1024)
+    width: int = setting(24, "Channels at full size. They double with each halving.", least=2)
+    max_width: int = setting(128, "The most channels that a layer has.", least=2)
+    z_dim: int = setting(64, "Size of a latent.", least=1)
+    w_dim: int = setting(256, "Size of a style.", least=1)
+    mapping_depth: int = setting(5, "Layers in the mapping.", least=2)
+    batch_size: int = setting(16, "Images per step, across all devices.", least=1)
+    steps: int = setting(2000, "Adversarial steps.", least=1)
+    warm_up_steps: int = setting(12_000, "With --traits: steps of each warm-up stage.", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.size.bit_count() != 1:
+            raise ValueError(f"The size must be a power of two, such as 64, not {self.size}.")

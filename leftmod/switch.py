@@ -1,0 +1,72 @@
+"""All tasks' modulators for one tensor, and the choice among them."""
+
+from collections.abc import Callable, Mapping
+from typing import Self
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from leftmod.modulators import Modulator
+
+_synchronised: WeakKeyDictionary[nn.Module, set[Tensor]] = WeakKeyDictionary()
+
+
+class Switch(nn.Module):
+    """Maps a base tensor to its value under the active task or blend.
+
+    Only active modulators are submodules, and they are named by position. So an optimiser made
+    from `parameters()` cannot reach another task, and compiled code is the same for every task.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tasks: dict[str, Modulator] = {}
+        self.blend: dict[str, float] = {}
+        self.active = nn.ModuleList()
+        self.strengths: Tensor | None = None  # None for one task at full strength.
+        self.held: Tensor | None = None  # See `adapters.holding_weights`.
+
+    def activate(self, blend: Mapping[str, float]) -> None:
+        self.blend = {task: weight for task, weight in blend.items() if task in self.tasks}
+        self.active = nn.ModuleList(self.tasks[task] for task in self.blend)
+        weights = list(self.blend.values())
+        with torch.inference_mode(False):
+            self.strengths = None if weights in ([], [1]) else torch.tensor(weights, device="cpu")
+        self.held = None
+
+    def forward(self, base: Tensor) -> Tensor:
+        if self.held is not None:
+            return self.held
+        if not self.active or base.is_meta:
+            return base
+        if not torch.compiler.is_compiling():
+            self._refuse_unsynchronised()
+        with torch.autocast(base.device.type, enabled=False):
+            if self.strengths is None:
+                return self.active[0](base).to(base.dtype)
+            result = base
+            for strength, modulator in zip(self.strengths, self.active, strict=True):
+                result = result + strength * (modulator(base) - base)
+            return result.to(base.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Let `to`, `half` and the like reach the inactive tasks too."""
+        for task, modulator in self.tasks.items():
+            if task not in self.blend:
+                modulator._apply(fn)
+        return super()._apply(fn, recurse)
+
+    def _refuse_unsynchronised(self) -> None:
+        ddp = DistributedDataParallel._get_active_ddp_module()
+        if ddp is None or not torch.is_grad_enabled():
+            return
+        if ddp not in _synchronised:
+            _synchronised[ddp] = set(ddp._module_parameters)
+        if any(p.requires_grad and p not in _synchronised[ddp] for p in self.parameters()):
+            raise RuntimeError(
+                f"The task {', '.join(map(repr, self.blend))} was not active when "
+                "DistributedDataParallel was built, so its gradients would not be shared. "
+                "Build DistributedDataParallel again after switching tasks."
+            )

@@ -1,0 +1,150 @@
+"""Which tensors of a model take modulators, and how their axes lie."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from leftmod.injection import base_tensor
+from leftmod.modes import evaluating
+from leftmod.modulators import (
+    BiasModulator,
+    Design,
+    KernelModulator,
+    Layout,
+    MatrixModulator,
+    Modulator,
+    unit_of,
+)
+
+Patterns = str | Iterable[str] | None
+
+# Each weight's name, and the name of the bias that goes with it.
+_WEIGHTS = {
+    "weight": "bias",
+    "in_proj_weight": "in_proj_bias",
+    "q_proj_weight": "",
+    "k_proj_weight": "",
+    "v_proj_weight": "",
+}
+_NOT_LAYERS = re.compile(r"(Embedding(Bag)?|(Layer|Batch|Group|Instance|RMS)Norm(\dd)?)$")
+
+
+@dataclass
+class Target:
+    """One tensor to adapt. A tied one has several holders, and goes by the first one's key."""
+
+    key: str
+    kind: type[BiasModulator | MatrixModulator | KernelModulator]
+    layout: Layout
+    weight: Tensor
+    device: torch.device
+    holders: list[tuple[nn.Module, str]] = field(default_factory=list)
+    layer_names: list[str] = field(default_factory=list)
+
+    def modulator(self, design: Design, factors: Mapping[str, Tensor] | None = None) -> Modulator:
+        """Return a modulator, in float32 at least: smaller types would round away its steps.
+
+        Given `factors`, it holds those, and the caller's random numbers do not move.
+        """
+        with torch.inference_mode(False), torch.random.fork_rng([], enabled=factors is not None):
+            modulator = self.kind(self.layout, design, unit_of(self.weight))
+            modulator.to(self.device, torch.promote_types(self.weight.dtype, torch.float32))
+            if factors is not None:
+                modulator.load_factors(factors)
+        return modulator
+
+
+def find_targets(
+    model: nn.Module, include: Patterns = None, exclude: Patterns = None
+) -> list[Target]:
+    """Return the weights, and linear layers' biases, whose layers' names the patterns admit."""
+    found: dict[Tensor, Target] = {}
+    for path, layer in model.named_modules():
+        for name, tensor, target in _tensors_of(path, layer):
+            target = found.setdefault(tensor, target)
+            target.holders.append((layer, name))
+            target.layer_names.append(path)
+    wanted = ["*"] if include is None else _listed(include)
+    unwanted = _listed(exclude or ())
+    targets = [
+        target
+        for target in found.values()
+        if _matches(target.layer_names, wanted) and not _matches(target.layer_names, unwanted)
+    ]
+    if not found:
+        raise ValueError(f"{type(model).__name__} has no conv or linear layer to adapt.")
+    if not targets:
+        names = list(dict.fromkeys(target.layer_names[0] for target in found.values()))
+        raise ValueError(
+            f"No layer matches include={wanted} and exclude={unwanted}. The patterns are globs on "
+            f"whole module names, such as {', '.join(map(repr, names[:: -(-len(names) // 4)]))}."
+        )
+    return targets
+
+
+def _listed(patterns: str | Iterable[str]) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def _matches(names: list[str], patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def _tensors_of(path: str, layer: nn.Module) -> Iterator[tuple[str, Tensor, Target]]:
+    if any(_NOT_LAYERS.search(kind.__name__) for kind in type(layer).__mro__):
+        return
+    prefix = f"{path}." if path else ""
+    for name, bias_name in _WEIGHTS.items():
+        weight = _owned(layer, name)
+        if weight is None:
+            continue
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise ValueError(f"The layer {path!r} is TorchScript. Wrap the Python model instead.")
+        if nn.parameter.is_lazy(weight):
+            raise ValueError(f"The layer {path!r} is lazy. Run the model once, and then wrap it.")
+        if not (weight.is_floating_point() and 2 <= weight.ndim <= 5 and weight.numel()):
+            continue
+        layout, device = _layout(layer, weight.shape), _device(layer, weight)
+        kind = KernelModulator if layout.positions else MatrixModulator
+        yield name, weight, Target(prefix + name, kind, layout, weight, device)
+        bias = None if layout.positions else _owned(layer, bias_name)
+        if bias is not None and bias.shape == (layout.outputs,):
+            yield bias_name, bias, Target(prefix + bias_name, BiasModulator, layout, weight, device)
+
+
+def _owned(layer: nn.Module, name: str) -> Tensor | None:
+    if name and parametrize.is_parametrized(layer, name):
+        with evaluating(layer):  # In training mode, reading a spectral norm would update it.
+            return base_tensor(layer, name)
+    tensor = {**layer._buffers, **layer._parameters, **vars(layer)}.get(name)
+    return tensor if isinstance(tensor, Tensor) else None
+
+
+def _layout(layer: nn.Module, shape: torch.Size) -> Layout:
+    if len(shape) == 2:
+        transposed = getattr(layer, "nf", None) == shape[1]  # The Conv1D of transformers.
+        outputs, inputs = reversed(shape) if transposed else shape
+        return Layout(outputs, inputs, transposed=transposed)
+    if len(shape) == 5 and shape[0] == 1 and not isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
+        shape = shape[1:]  # rosinality's modulated convolution has an axis for the batch.
+    groups = getattr(layer, "groups", 1)
+    groups = groups if isinstance(groups, int) and groups > 0 and shape[0] % groups == 0 else 1
+    transposed = getattr(layer, "transposed", None) is True or "Transpose" in type(layer).__name__
+    sides = (shape[0], shape[1] * groups)
+    outputs, inputs = reversed(sides) if transposed else sides
+    return Layout(outputs, inputs, math.prod(shape[2:]), groups, transposed)
+
+
+def _device(layer: nn.Module, weight: Tensor) -> torch.device:
+    """Return where the layer computes. Under Accelerate's offload, its weight is elsewhere."""
+    if not weight.is_meta:
+        return weight.device
+    hook = getattr(layer, "_hf_hook", None)
+    devices = (getattr(each, "execution_device", None) for each in getattr(hook, "hooks", [hook]))
+    return torch.device(next((device for device in devices if device is not None), "cpu"))

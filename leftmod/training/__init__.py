@@ -1,0 +1,7 @@
+"""The one training loop. A recipe says what a step computes, and the loop does the rest."""
+
+from leftmod.training.loop import fit
+from leftmod.training.recipe import Losses, Recipe
+from leftmod.training.step import Step
+
+__all__ = ["Losses", "Recipe", "Step", "fit"]

@@ -1,0 +1,90 @@
+"""A run's whole state in one file, which is replaced atomically."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+
+from leftmod.files import replacing
+from leftmod.training.average import MovingAverage
+from leftmod.training.recipe import Recipe
+from leftmod.training.step import parameters_of
+
+FORMAT = 1
+FILE_NAME = "checkpoint.pt"
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    identity: Mapping[str, Any]  # The settings and the data that the run must keep.
+    recipe: Recipe
+    average: MovingAverage
+    scaler: GradScaler
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return, by name, every tensor that training changes outside the optimisers."""
+        trained = set(parameters_of(self.recipe.optimizers))
+        state = self.recipe.state_dict(keep_vars=True).items()
+        return {
+            **{n: t.detach() for n, t in state if t in trained or not isinstance(t, nn.Parameter)},
+            **{f"average.{index}": value for index, value in enumerate(self.average.values)},
+        }
+
+    def save(self, steps_done: int) -> None:
+        state = {
+            "format": FORMAT,
+            "identity": dict(self.identity),
+            "steps_done": steps_done,
+            "tensors": self.tensors(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.recipe.optimizers],
+            "scaler": self.scaler.state_dict(),
+        }
+        with replacing(self.folder / FILE_NAME) as scratch, scratch.open("wb") as file:
+            torch.save(state, file)
+
+    def restore(self, overwrite: bool) -> int:
+        """Load this run's saved state, if there is one, and return the number of steps done.
+
+        Another run's checkpoint is refused, or with `overwrite`, passed over.
+        """
+        path = self.folder / FILE_NAME
+        if not path.exists():
+            return 0
+        try:
+            state = self._read(path)
+        except ValueError:
+            if overwrite:
+                return 0
+            raise
+        for name, tensor in self.tensors().items():
+            tensor.copy_(state["tensors"][name])
+        for optimizer, saved in zip(self.recipe.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        return int(state["steps_done"])
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        afresh = "pass --overwrite to start afresh"
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+            raise ValueError(f"The checkpoint {path} is damaged: {afresh}.") from error
+        if state["format"] > FORMAT:
+            raise ValueError(f"{path} was written by a newer leftmod. Upgrade, or {afresh}.")
+        if changes := [
+            f"{name} was {before}, and is now {now}"
+            for name, now in self.identity.items()
+            if (before := state["identity"].get(name)) != now
+        ]:
+            raise ValueError(
+                f"{self.folder} holds another run: {'; '.join(changes)}. "
+                f"Repeat that run's command to resume it, or {afresh}."
+            )
+        return state

@@ -1,0 +1,138 @@
+"""The loop around a recipe's steps: data, devices, progress, logs, samples and checkpoints."""
+
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast, send_to_device
+from torch.amp import GradScaler
+from torch.utils.data import DataLoader, Dataset
+from tqdm.auto import tqdm
+
+from leftmod.devices import computing_in, fastest_dtype
+from leftmod.grids import grid
+from leftmod.settings import RunSettings
+from leftmod.training.average import MovingAverage
+from leftmod.training.checkpoint import Checkpoint
+from leftmod.training.order import batches, seeded
+from leftmod.training.recipe import Recipe
+from leftmod.training.step import Step
+
+LOG_EVERY = 20  # Reading a loss makes the host wait for the device, so it is not done every step.
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def fit(
+    recipe: Recipe,
+    data: Dataset[Any],
+    steps: int,
+    settings: RunSettings,
+    folder: Path,
+    identity: Mapping[str, Any],
+    overwrite: bool = False,
+) -> None:
+    """Train a recipe's networks in place, resuming from the checkpoint in `folder` if there is one.
+
+    `identity` describes the run in plain values. A checkpoint with another identity is refused,
+    or with `overwrite`, replaced.
+    """
+    accelerator = Accelerator(log_with="tensorboard", project_dir=folder)
+    device = accelerator.device
+    precision = accelerator.mixed_precision if settings.precision == "auto" else settings.precision
+    dtype = _DTYPES.get(precision) or fastest_dtype(device)
+    shares = _shares(settings, accelerator)
+
+    recipe.to(device)
+    rates = [group["lr"] for group in _groups(recipe)]
+    scaler = GradScaler(device.type, enabled=dtype == torch.float16)
+    average = MovingAverage(recipe.averaged())
+    checkpoint = Checkpoint(folder, {**identity, "steps": steps}, recipe, average, scaler)
+    first = checkpoint.restore(overwrite)
+    broadcast(checkpoint.tensors())
+    accelerator.wait_for_everyone()
+    if first == 0 and accelerator.is_main_process:
+        for leftovers in ("samples", "tensorboard"):
+            shutil.rmtree(folder / leftovers, ignore_errors=True)
+    elif accelerator.is_main_process:
+        tqdm.write(f"Resuming {folder} from step {first} of {steps}.", file=sys.stderr)
+
+    loader = iter(_loader(data, settings, shares, first))
+    accelerator.init_trackers("tensorboard")
+    hidden = None if accelerator.is_main_process else True  # None shows it on a terminal only.
+    try:
+        with tqdm(desc=folder.name, initial=first, total=steps, unit="step", disable=hidden) as bar:
+            for index in range(first, steps):
+                for group, rate in zip(_groups(recipe), rates, strict=True):
+                    group["lr"] = rate * recipe.pace(index / steps)
+                with seeded(settings.seed, index, accelerator.process_index, device=device):
+                    passes = [
+                        (send_to_device(next(loader), device), len(part) / settings.batch_size)
+                        for part in shares
+                    ]
+                    step = Step(index, index / steps, passes, accelerator, dtype, scaler)
+                    recipe.step(step)
+                done = index + 1
+                average.update(recipe.half_life(done))
+                bar.update()
+
+                saving = done % settings.checkpoint_every == 0 or done == steps
+                if saving or index % LOG_EVERY == 0:
+                    losses = _checked_losses(step, checkpoint)
+                    accelerator.log(losses, step=done)
+                    bar.set_postfix(losses, refresh=False)
+                if saving and accelerator.is_main_process:
+                    checkpoint.save(done)
+                    with average.applied(), torch.no_grad(), computing_in(dtype, device):
+                        picture = grid(recipe.samples())
+                    (folder / "samples").mkdir(exist_ok=True)
+                    picture.save(folder / "samples" / f"{done:06}.png")
+    finally:
+        for tracker in accelerator.trackers:  # `end_training` would also end the process group.
+            tracker.finish()
+    average.swap()
+    accelerator.wait_for_everyone()
+
+
+def _groups(recipe: Recipe) -> list[dict[str, Any]]:
+    return [group for optimizer in recipe.optimizers for group in optimizer.param_groups]
+
+
+def _shares(settings: RunSettings, accelerator: Accelerator) -> list[range]:
+    """Return the positions in a batch that each of this process's passes takes."""
+    parts = accelerator.num_processes * settings.accumulate
+    if settings.batch_size < parts:
+        raise ValueError(
+            f"A batch of {settings.batch_size} cannot be split among {accelerator.num_processes} "
+            f"process(es) of {settings.accumulate} pass(es) each. Pass --batch-size {parts} or more."
+        )
+    first = accelerator.process_index * settings.accumulate
+    return [
+        range(part, settings.batch_size, parts)
+        for part in range(first, first + settings.accumulate)
+    ]
+
+
+def _loader(data: Any, settings: RunSettings, shares: list[range], first: int) -> DataLoader[Any]:
+    def parts() -> Iterator[list[int]]:
+        for batch in batches(len(data), settings.batch_size, settings.seed, first):
+            for positions in shares:
+                yield [batch[position] for position in positions]
+
+    return DataLoader(data, batch_sampler=parts(), generator=torch.Generator())
+
+
+def _checked_losses(step: Step, checkpoint: Checkpoint) -> dict[str, float]:
+    """Return the step's losses over all processes, or stop a run that has diverged."""
+    values = step.accelerator.reduce(torch.stack(list(step.losses.values())), "sum")
+    sums = torch.stack([tensor.sum().float() for tensor in checkpoint.tensors().values()])
+    # In fp16 a loss may overflow now and then: the scaler skips that update.
+    if not (sums.isfinite().all() and (step.scaler.is_enabled() or values.isfinite().all())):
+        raise FloatingPointError(
+            f"Training diverged: a loss or a weight is not finite at step {step.index + 1}. "
+            "Nothing that was saved has changed. Try another --seed, or --precision fp32."
+        )
+    return dict(zip(step.losses, values.tolist(), strict=True))

@@ -1,0 +1,40 @@
+"""What the loop asks of a training method."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from leftmod.training.step import Losses, Step
+
+__all__ = ["Losses", "Recipe"]
+
+
+class Recipe(nn.Module, ABC):
+    """Networks, their optimisers, and one step of learning.
+
+    A checkpoint holds the optimisers, their parameters and the module's buffers. A recipe that
+    keeps no other state, and draws its random numbers from torch, resumes exactly.
+    """
+
+    optimizers: list[Optimizer]
+
+    @abstractmethod
+    def step(self, step: Step) -> None:
+        """Learn from one batch, by calling `step.descend` once for each update."""
+
+    @abstractmethod
+    def samples(self) -> dict[str, Tensor]:
+        """Return captioned images [n, 3, h, w] in [-1, 1] that show how far training has come."""
+
+    def averaged(self) -> list[Tensor]:
+        """Return the parameters that end the run, and draw its samples, as a moving average."""
+        return []
+
+    def half_life(self, steps_done: int) -> float:
+        """Return the moving average's half-life in steps. It grows, so the start is forgotten."""
+        return 0.05 * steps_done
+
+    def pace(self, progress: float) -> float:
+        """Return the factor on all learning rates, at a share of the run from 0 to 1."""
+        return 1.0

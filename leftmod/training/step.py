@@ -1,0 +1,65 @@
+"""One step's updates, over any number of processes and accumulated passes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from leftmod.devices import computing_in
+
+Losses = dict[str, Tensor]
+
+
+def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+@dataclass
+class Step:
+    index: int
+    progress: float  # The share of the run that is done.
+    passes: list[tuple[Any, float]]  # This process's parts of the batch, each with its share.
+    accelerator: Accelerator
+    dtype: torch.dtype
+    scaler: GradScaler
+    losses: dict[str, Tensor | float] = field(default_factory=lambda: defaultdict(float))
+
+    def descend(self, objective: Callable[[Any], Losses], *optimizers: Optimizer) -> None:
+        """Step the optimisers once, down the sum of `objective`'s losses over the whole batch.
+
+        `objective` takes one part of the batch and returns named means over that part.
+        Gradients are computed for these optimisers' parameters alone.
+        """
+        parameters = parameters_of(optimizers)
+        for batch, share in self.passes:
+            with computing_in(self.dtype, self.accelerator.device):
+                losses = objective(batch)
+            total = share * torch.stack([loss.float() for loss in losses.values()]).sum()
+            self.scaler.scale(total).backward(inputs=parameters)
+            for name, loss in losses.items():
+                self.losses[name] += share * loss.detach().float()
+        self._sum_over_processes([p.grad for p in parameters if p.grad is not None])
+        for optimizer in optimizers:
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+
+    def mean_over_processes(self, value: Tensor) -> Tensor:
+        """Average a statistic, so that a recipe's running state stays the same everywhere."""
+        return self.accelerator.reduce(value.detach(), "mean")
+
+    def _sum_over_processes(self, gradients: list[Tensor]) -> None:
+        # DistributedDataParallel would need to know of each second derivative and unused layer.
+        # One reduction per update needs no wrapper, and every process reaches the same weights.
+        if self.accelerator.num_processes == 1:
+            return
+        total = self.accelerator.reduce(torch.cat([g.flatten() for g in gradients]), "sum")
+        parts = total.split([g.numel() for g in gradients])
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient.copy_(part.view(gradient.shape))

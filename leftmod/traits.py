@@ -1,0 +1,35 @@
+"""The table that says which traits each training image has."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+def read_traits(table: Path, images: Sequence[Path]) -> Tensor:
+    """Return [images, traits]: each cell of the CSV file, as an index among all distinct values.
+
+    The column `file_name` names the image, and each other column is a trait.
+    """
+    try:
+        with table.open(newline="", encoding="utf-8-sig") as file:
+            reader = csv.DictReader(file, restval="")
+            names = [name for name in reader.fieldnames or () if name != "file_name"]
+            if not names or names == reader.fieldnames:
+                raise ValueError(
+                    f"{table} needs a first line of comma-separated column names: "
+                    "file_name, and one or more traits."
+                )
+            rows = {row["file_name"].strip(): row for row in reader}
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise ValueError(f"Cannot read {table} ({error}). Save it as CSV in UTF-8.") from error
+    if missing := [image.name for image in images if image.name not in rows]:
+        raise ValueError(
+            f"{table} has no row for {missing[0]} ({len(missing)} missing in all). "
+            "Add a row for each image."
+        )
+    values: dict[tuple[str, str], int] = {}
+    cells = [[(name, rows[image.name][name].strip()) for name in names] for image in images]
+    return torch.tensor([[values.setdefault(cell, len(values)) for cell in row] for row in cells])

@@ -1,0 +1,70 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from leftmod.metrics.lpips import LPIPS
+from leftmod.models.folder import save_base
+from tests.helpers import tiny_discriminator, tiny_generator, write_pictures
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The real data and parity cases that lie beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "reference").is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is missing")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reference(shared):
+    """The module that rebuilds a parity case's weights, and checks outputs against it."""
+    sys.path.append(str(shared / "reference"))
+    import weights
+
+    return weights
+
+
+@pytest.fixture
+def generator():
+    return tiny_generator()
+
+
+@pytest.fixture
+def z():
+    return torch.randn(3, 8)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """The folder of a 16 px base."""
+    folder = tmp_path_factory.mktemp("base") / "tiny"
+    save_base(folder, tiny_generator(), tiny_discriminator(), {})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shots(tmp_path_factory):
+    return write_pictures(tmp_path_factory.mktemp("shots"), 10)
+
+
+@pytest.fixture(scope="session")
+def vgg():
+    """Downloads the network that the paper's recipe needs."""
+    try:
+        LPIPS()
+    except OSError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))

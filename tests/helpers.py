@@ -1,0 +1,68 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator, GeneratorConfig
+from leftmod.training.order import seeded
+
+
+def tiny_generator(seed=0, **changes):
+    config = {"widths": (12, 10, 6), "z_dim": 8, "w_dim": 8, "mapping_depth": 2} | changes
+    with seeded(seed):
+        generator = Generator(GeneratorConfig(**config)).eval()
+        for name, parameter in generator.named_parameters():
+            if name.endswith(("bias", "noise_strength")):
+                parameter.data += 0.1 * torch.randn_like(parameter)
+            elif "to_rgbs" in name and "affine" not in name:
+                parameter.data *= 0.2
+    return generator
+
+
+def tiny_discriminator(**changes):
+    with seeded(0):
+        return Discriminator(DiscriminatorConfig(**{"widths": (12, 10, 6)} | changes)).eval()
+
+
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def train_briefly(model, *inputs, steps=3, lr=0.02):
+    optimizer = torch.optim.Adam(trainable(model), lr)
+    target = torch.randn_like(model(*inputs))
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model(*inputs) - target).square().mean().backward()
+        optimizer.step()
+
+
+def snapshot(model):
+    return {key: tensor.clone() for key, tensor in model.state_dict().items()}
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def write_pictures(folder, count, size=16):
+    folder.mkdir(exist_ok=True)
+    rng = np.random.default_rng(0)
+    for index in range(count):
+        picture = Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8))
+        picture.resize((size, size)).save(folder / f"{index:05}.png")
+    return folder
+
+
+def on_two_processes(function, *arguments):
+    """Run a function of `tests/workers.py` under torchrun."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*launcher, *loopback, "-m", "tests.workers", function, *map(str, arguments)]
+    result = subprocess.run(
+        command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=240
+    )
+    assert result.returncode == 0, result.stderr

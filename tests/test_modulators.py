@@ -1,0 +1,75 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import leftmod
+from leftmod.modulators import ACTIVATIONS
+from tests.helpers import assert_same, train_briefly, trainable
+
+
+@given(
+    rank=st.integers(1, 5),
+    activation=st.sampled_from(sorted(ACTIVATIONS)),
+    additive=st.booleans(),
+    inputs=st.integers(1, 20),
+    kernel=st.integers(1, 3),
+)
+def test_a_new_adapter_changes_nothing(rank, activation, additive, inputs, kernel):
+    model = nn.Sequential(nn.Conv2d(inputs, 4, kernel), nn.Linear(5 - kernel, 3))
+    x = torch.randn(2, inputs, 4, 4)
+    before = model(x)
+    leftmod.wrap(model, rank, activation=activation, additive=additive)
+    assert_same(model(x), before)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("rank", [1, 3])
+def test_every_column_of_every_factor_trains(generator, z, rank, activation):
+    leftmod.wrap(generator, rank, activation=activation)
+    before = leftmod.adapter_state_dict(generator)
+    train_briefly(generator, z, steps=4)
+    for key, factor in leftmod.adapter_state_dict(generator).items():
+        moved = factor != before[key]
+        assert moved.any(0).all() if moved.ndim == 2 else moved.any(), key
+
+
+@pytest.mark.parametrize("rank", [1, 2, 4])
+@pytest.mark.parametrize("make", [lambda: nn.Linear(9, 8), lambda: nn.Conv1d(9, 8, 3)])
+def test_rank_r_is_really_rank_r(make, rank):
+    layer = make().double()
+    base = layer.weight.detach().clone()
+    leftmod.wrap(layer, rank, additive=False)
+    train_briefly(layer, torch.randn(32, 9, 9, dtype=torch.float64), steps=20)
+    gamma = (layer.weight / base).transpose(0, 1).flatten(1)
+    assert torch.linalg.matrix_rank(gamma, rtol=1e-4) == rank
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (8, 8, 3)])
+def test_additive_terms_learn_at_one_relative_rate_whatever_the_weights_size(shape):
+    changes = []
+    for std in (100, 1, 0.02):
+        torch.manual_seed(0)
+        layer = nn.Module()
+        layer.weight = nn.Parameter(std * torch.randn(shape))
+        base = layer.weight.detach().clone()
+        leftmod.wrap(layer)
+        additive = [p for n, p in layer.named_parameters() if ".a_" in n or ".a2_" in n]
+        optimizer = torch.optim.Adam(additive, 0.002)
+        for _ in range(50):
+            optimizer.zero_grad()
+            ((layer.weight - base) / std - 1).square().mean().backward()
+            optimizer.step()
+        changes.append(((layer.weight - base).norm() / base.norm()).item())
+    assert min(changes) > 0.05
+    assert max(changes) < 2 * min(changes)
+
+
+def test_without_additive_terms_a_zero_weight_stays_zero():
+    layer = nn.Conv2d(3, 3, 3)
+    layer.weight.data[0] = 0
+    leftmod.wrap(layer, additive=False)
+    train_briefly(layer, torch.randn(2, 3, 5, 5))
+    assert not layer.weight[0].any()
+    assert len(trainable(layer)) == 3

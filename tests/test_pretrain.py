@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import leftmod
+from leftmod.recipes.cells import Cells
+from leftmod.traits import read_traits
+from tests.helpers import assert_same, snapshot
+from tests.toy import interrupted_at
+
+TINY = {"size": 8, "width": 8, "z_dim": 8, "w_dim": 16, "mapping_depth": 3, "batch_size": 4}
+COLOURS = {"red": (1, -1, -1), "lime": (-1, 1, -1), "blue": (-1, -1, 1)}
+
+
+@pytest.fixture
+def data():
+    Path("data").mkdir()
+    for colour in COLOURS:
+        Image.new("RGB", (8, 8), colour).save(f"data/{colour}.png")
+    rows = "".join(f"{colour}.png,{colour}\n" for colour in COLOURS)
+    Path("traits.csv").write_text(f"file_name,colour\n{rows}")
+    return "data"
+
+
+def test_with_traits_the_generator_learns_each_kind_of_picture(data):
+    base = leftmod.pretrain(data, "base", traits="traits.csv", warm_up_steps=200, steps=4, **TINY)
+    means = leftmod.generate(leftmod.load_generator(base), range(90)).mean((2, 3))
+    gaps, nearest = torch.cdist(means, torch.tensor([*COLOURS.values()]).float()).min(1)
+    assert gaps.median() < 0.3
+    assert nearest.bincount(minlength=3).min() >= 15
+
+
+def test_without_traits_the_game_pulls_samples_towards_the_data(data):
+    for colour in ("lime", "blue"):
+        Path(f"data/{colour}.png").unlink()
+    gaps = []
+    for steps in (1, 150):
+        generator = leftmod.load_generator(leftmod.pretrain(data, f"{steps}", steps=steps, **TINY))
+        samples = leftmod.generate(generator, range(32)).movedim(1, -1)
+        gaps.append((samples - torch.tensor(COLOURS["red"])).abs().mean())
+    assert gaps[1] < 0.7 * gaps[0]
+
+
+@pytest.mark.parametrize(("traits", "stop"), [(None, 3), ("traits.csv", 3), ("traits.csv", 5)])
+def test_pretraining_resumes_exactly_and_keeps_a_finished_base(data, traits, stop):
+    options = {"traits": traits, "warm_up_steps": 4, "steps": 6, "checkpoint_every": 2, **TINY}
+    whole = leftmod.pretrain(data, "whole", **options)
+    with interrupted_at(stop):
+        leftmod.pretrain(data, "broken", **options)
+    resumed = leftmod.pretrain(data, "broken", **options)
+    for load in (leftmod.load_generator, leftmod.load_discriminator):
+        assert_same(snapshot(load(resumed)), snapshot(load(whole)))
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        leftmod.pretrain(data, "whole", **options)
+
+
+def test_latents_drawn_from_the_cells_are_gaussian_and_tell_the_traits_apart():
+    first = torch.multinomial(torch.tensor([0.7, 0.1, 0.1, 0.1]), 20_000, replacement=True)
+    traits = torch.stack([first, 4 + torch.randint(3, (20_000,))], dim=1)
+    cells = Cells(torch.randint(256, (20_000, 3, 2, 2)), traits, z_dim=32)
+    z = cells(traits)
+    torch.testing.assert_close(z.T.cov(), torch.eye(32), atol=0.05, rtol=0)
+    quantiles = torch.special.ndtr(z[:500, None])
+    inside = ((cells.low <= quantiles) & (quantiles <= cells.high)).all(2)
+    assert_same(inside.nonzero()[:, 1], traits[:500].flatten())
+
+
+def test_a_table_saved_by_a_spreadsheet_reads_the_same_and_a_short_one_is_refused():
+    table, images = Path("traits.csv"), [Path("a b.png"), Path("c.png")]
+    table.write_bytes(b'\xef\xbb\xbfhair,file_name\r\nlong,c.png\r\n\r\n"short",a b.png\r\n')
+    assert read_traits(table, images).tolist() == [[0], [1]]
+    with pytest.raises(ValueError, match=r"no row for d\.png"):
+        read_traits(table, [*images, Path("d.png")])
+    table.write_text("file_name;hair\nc.png;long\n")
+    with pytest.raises(ValueError, match="comma-separated"):
+        read_traits(table, images)

@@ -1,0 +1,135 @@
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import leftmod
+from tests.helpers import assert_same, snapshot, tiny_generator, train_briefly, trainable
+
+WEIGHTS, CONFIG = Path("saved/adapter_model.safetensors"), Path("saved/adapter_config.json")
+
+
+@pytest.fixture
+def saved(generator, z):
+    """The output of an adapter that lies in `saved`."""
+    train_briefly(leftmod.wrap(generator, rank=2, task="clay", activation="gelu"), z)
+    leftmod.save_adapter(generator, "saved")
+    return generator(z)
+
+
+def test_an_adapter_comes_back_under_its_own_name_or_another(saved, z):
+    model = leftmod.load_adapter(tiny_generator(), "saved")
+    assert_same(model(z), saved)
+    assert not trainable(model)
+    leftmod.load_adapter(model, ".", "again", subfolder="saved", trainable=True)
+    assert leftmod.list_adapters(model) == ["clay", "again"]
+    train_briefly(model, z)
+    leftmod.set_adapter(model, "clay")
+    assert_same(model(z), saved)
+
+
+def test_nothing_is_replaced_without_overwrite(generator, saved, z):
+    leftmod.wrap(generator, task="other")
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        leftmod.save_adapter(generator, "saved")
+    assert_same(leftmod.load_adapter(tiny_generator(), "saved")(z), saved)
+
+
+def test_a_diverged_task_does_not_replace_a_good_one(generator, saved, z):
+    trainable(generator)[0].data.fill_(torch.nan)
+    with pytest.raises(ValueError, match="diverged"):
+        leftmod.save_adapter(generator, "saved", overwrite=True)
+    assert_same(leftmod.load_adapter(tiny_generator(), "saved")(z), saved)
+
+
+def test_a_crash_between_the_two_files_leaves_the_new_adapter_whole(generator, saved, z):
+    old_config = CONFIG.read_bytes()
+    train_briefly(leftmod.wrap(generator, rank=3, task="new"), z)
+    leftmod.save_adapter(generator, "saved", overwrite=True)
+    CONFIG.write_bytes(old_config)
+    assert_same(leftmod.load_adapter(tiny_generator(), "saved")(z), generator(z))
+
+
+def drop_a_tensor():
+    tensors = safetensors.torch.load(WEIGHTS.read_bytes())
+    safetensors.torch.save_file(dict(list(tensors.items())[1:]), WEIGHTS)
+
+
+def edit_config(**changes):
+    CONFIG.write_text(json.dumps(json.loads(CONFIG.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda: WEIGHTS.write_bytes(WEIGHTS.read_bytes()[:-40]), WEIGHTS.name),
+        (lambda: WEIGHTS.write_bytes(WEIGHTS.read_bytes()[:-40] + bytes(40)), WEIGHTS.name),
+        (drop_a_tensor, WEIGHTS.name),
+        (WEIGHTS.unlink, WEIGHTS.name),
+        (lambda: CONFIG.write_text("{"), CONFIG.name),
+        (lambda: edit_config(rank="two"), CONFIG.name),
+        (lambda: edit_config(format=99), "newer leftmod"),
+        (CONFIG.unlink, "not an adapter"),
+    ],
+)
+def test_a_damaged_adapter_is_refused_before_the_model_changes(saved, damage, message):
+    damage()
+    model = tiny_generator()
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        leftmod.load_adapter(model, "saved")
+    assert_same(snapshot(model), snapshot(tiny_generator()))
+    assert len(trainable(model)) == len(list(model.parameters()))
+
+
+def test_another_base_is_refused_unless_the_transfer_is_deliberate(saved):
+    with pytest.raises(ValueError, match=r"other weights.*check_base=False"):
+        leftmod.load_adapter(tiny_generator(seed=1), "saved")
+    with pytest.raises(ValueError, match="does not fit"):
+        leftmod.load_adapter(tiny_generator(widths=(12, 10, 8)), "saved", check_base=False)
+    other = leftmod.load_adapter(tiny_generator(seed=1), "saved", check_base=False)
+    assert leftmod.list_adapters(other) == ["clay"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_the_same_base_is_accepted_in_another_dtype_and_layout(saved, z, dtype):
+    model = tiny_generator().to(dtype, memory_format=torch.channels_last)
+    output = leftmod.load_adapter(model, "saved")(z.to(dtype))
+    torch.testing.assert_close(output.float(), saved, atol=0.1, rtol=0)
+
+
+def test_the_store_knows_a_local_base_but_the_adapter_holds_no_path(base, z):
+    store, generator = leftmod.AdapterStore("store"), leftmod.load_generator(base)
+    train_briefly(leftmod.wrap(generator, task="a"), z)
+    folder = store.save(generator, "a")
+    assert store.base_of("a") == str(base)
+    assert not any(str(base.parent).encode() in path.read_bytes() for path in folder.iterdir())
+    assert_same(store.load(tiny_generator(), "a")(z), generator(z))
+    shutil.copytree(folder, "elsewhere/a")
+    assert leftmod.AdapterStore("elsewhere").base_of("a") == "tiny"
+    with pytest.raises(FileExistsError, match="'a' already exists"):
+        store.save(generator, "a")
+    with pytest.raises(FileNotFoundError, match=r"no task 'b'.*holds: a"):
+        store.load(generator, "b")
+
+
+@given(st.text(min_size=1, max_size=20).filter(str.strip))
+@example("..")
+@example("../outside")
+@example("/etc")
+@example("_runs")
+@example("%2F")
+@example("café 水墨画")
+def test_any_name_stays_inside_the_store(task):
+    with tempfile.TemporaryDirectory() as folder:
+        store = leftmod.AdapterStore(Path(folder, "store"))
+        store.save(leftmod.wrap(torch.nn.Linear(2, 2), task=task), task)
+        assert store.tasks() == [task]
+        assert store.folder(task).resolve().parent == store.path.resolve()
+        store.delete(task)
+        assert not [path for path in Path(folder).rglob("*") if path.is_file()]

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+
+import leftmod
+from leftmod.models.stylegan2.resample import blur, upsample
+from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
+
+
+@pytest.mark.parametrize(
+    "operation", [lambda x: blur(x, 1), lambda x: blur(x, 2), lambda x: blur(x, 1, 2), upsample]
+)
+def test_filters_have_right_first_and_second_derivatives(operation):
+    x = torch.randn(1, 2, 4, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(operation, x)
+    assert torch.autograd.gradgradcheck(lambda x: operation(x).square(), x)
+
+
+def test_noise_is_stored_in_eval_mode_and_fresh_in_training_mode(generator, z):
+    assert_same(generator(z), generator(z))
+    assert not torch.equal(generator.train()(z), generator(z))
+
+
+def test_truncation_pulls_towards_the_active_tasks_own_mean(generator, z):
+    train_briefly(leftmod.wrap(generator, include="mapping.*"), z, steps=10, lr=0.1)
+    centre = generator.synthesis(generator.mapping(torch.randn(50_000, 8)).mean(0, keepdim=True))
+    with leftmod.disable_adapter(generator):
+        base_gap = (generator(z, truncation=0) - centre).abs().mean()
+    assert (generator(z, truncation=0) - centre).abs().mean() < base_gap / 5
+
+
+def test_labels_matter_to_conditional_networks(z):
+    generator = tiny_generator(classes=3, w_dim=12)
+    discriminator = tiny_discriminator(classes=3, residual=False, clamp=2.0)
+    labels = torch.arange(3)
+    images = generator(z, labels)
+    assert not torch.allclose(images, generator(z, labels.roll(1)))
+    assert discriminator(images, labels).shape == (3, 1)
+    assert not torch.allclose(discriminator(images, labels), discriminator(images, labels.roll(1)))
+    with pytest.raises(ValueError, match="3 classes"):
+        generator(z)
+    by_seed = leftmod.generate(generator, [0, 0], labels=[0, 1], batch_size=1)
+    assert_same(by_seed[1:], leftmod.generate(generator, [0], labels=1))
+
+
+def test_a_seed_gives_nvidias_latent_at_any_batch_size(generator):
+    z = torch.from_numpy(np.random.RandomState(49).randn(1, 8)).float()
+    images = leftmod.generate(generator, range(50), batch_size=7, dtype=torch.float32)
+    assert images.shape == (50, 3, 16, 16)
+    torch.testing.assert_close(images[49:], generator(z).clamp(-1, 1))
+    torch.testing.assert_close(images, leftmod.generate(generator, range(50), dtype=torch.float32))
+
+
+def test_generate_runs_in_eval_mode_and_gives_the_mode_back(generator):
+    expected = leftmod.generate(generator, [1, 2])
+    assert_same(leftmod.generate(generator.train(), [1, 2]), expected)
+    assert all(module.training for module in generator.modules())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_lower_precision_is_used_and_is_close(generator, dtype):
+    exact = leftmod.generate(leftmod.wrap(generator), range(4), dtype=torch.float32)
+    images = leftmod.generate(generator, range(4), dtype=dtype)
+    assert images.dtype == torch.float32
+    assert 0 < (images - exact).abs().mean() < 0.01
+
+
+@pytest.mark.parametrize("seeds", [[], [-1], [2**32], 4])
+def test_bad_seeds_are_refused(generator, seeds):
+    with pytest.raises(ValueError, match="seed"):
+        leftmod.generate(generator, seeds)

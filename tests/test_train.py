@@ -1,0 +1,125 @@
+import shutil
+from itertools import combinations
+from pathlib import Path
+
+import pytest
+import torch
+
+import leftmod
+from leftmod.builtin import BASES, TASKS
+from leftmod.metrics.symptoms import symptoms
+from leftmod.recipes.mode_seeking import mode_seeking_loss
+from tests.helpers import assert_same, tiny_discriminator, tiny_generator, write_pictures
+from tests.toy import interrupted_at
+
+
+@pytest.fixture(params=["fast", "paper"])
+def recipe(request):
+    if request.param == "paper":
+        request.getfixturevalue("vgg")
+    return request.param
+
+
+def images(generator):
+    return leftmod.generate(generator, range(4))
+
+
+def test_the_built_in_base_learns_sketches_that_follow_it_seed_for_seed():
+    before = leftmod.generate(leftmod.load_generator("portraits"), range(16))
+    after = leftmod.generate(leftmod.train("sketches", steps=120), range(16))
+    assert after.std(1).mean() < before.std(1).mean() / 3  # The colour has gone.
+    ink_before, ink_after = ((x.amax(1) < -0.3).flatten(1).float() for x in (before, after))
+    assert (torch.cdist(ink_after, ink_before).argmin(1) == torch.arange(16)).sum() >= 13
+
+
+def test_what_is_built_in_is_small_and_whole():
+    assert sum(path.stat().st_size for path in BASES["portraits"].iterdir()) <= 10_000_000
+    assert leftmod.load_discriminator("portraits").resolution == 64
+    assert [len(leftmod.load_images(folder, 8)) for folder in TASKS.values()] == [10] * 5
+
+
+def test_a_second_task_changes_neither_the_first_nor_the_base(base, shots, recipe):
+    generator = leftmod.load_generator(base)
+    seen = {None: images(generator)}
+    for seed, task in enumerate(["first", "second"]):
+        assert leftmod.train(task, shots, generator, recipe=recipe, steps=3, seed=seed) is generator
+        seen[task] = images(generator)
+    assert not any(torch.equal(a, b) for a, b in combinations(seen.values(), 2))
+    for task, expected in seen.items():
+        leftmod.set_adapter(generator, task)
+        assert_same(images(generator), expected)
+    stored = leftmod.AdapterStore("adapters").load(leftmod.load_generator(base), "first")
+    assert_same(images(stored), seen["first"])
+
+
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [
+        (1, {"batch_size": 1}),
+        (3, {"batch_size": 5, "precision": "bf16"}),
+        (10, {"batch_size": 6, "accumulate": 2, "rank": 2}),
+        (200, {"batch_size": 10, "flip": True}),
+        (3, {"precision": "fp16", "steps": 16}),
+    ],
+)
+def test_any_number_of_images_and_batch_size_trains_every_factor(base, recipe, count, options):
+    data = write_pictures(Path("data"), count)
+    generator = leftmod.train("t", data, base, recipe=recipe, **{"steps": 3} | options)
+    factors = leftmod.adapter_state_dict(generator)
+    assert all(factor.isfinite().all() and factor.any() for factor in factors.values())
+    assert not any((factor == 1).all() for key, factor in factors.items() if ".m_" in key)
+
+
+def test_the_same_call_resumes_to_the_same_adapter(base, shots, recipe):
+    options = {"recipe": recipe, "steps": 6, "checkpoint_every": 2}
+    whole = leftmod.train("t", shots, base, store="whole", **options)
+    generator = leftmod.load_generator(base)
+    with interrupted_at(3):
+        leftmod.train("t", shots, generator, **options)
+    assert leftmod.list_adapters(generator) == leftmod.AdapterStore("adapters").tasks() == []
+    with pytest.raises(ValueError, match="images was"):
+        leftmod.train("t", write_pictures(Path("others"), 2), generator, **options)
+    leftmod.train("t", shots, generator, **options)
+    assert_same(leftmod.adapter_state_dict(generator), leftmod.adapter_state_dict(whole))
+
+
+def test_the_old_adapter_survives_until_its_replacement_is_finished(base, shots):
+    generator = leftmod.train("t", shots, base, steps=2)
+    old, store = images(generator), leftmod.AdapterStore("adapters")
+    with interrupted_at(1):
+        leftmod.train("t", shots, generator, steps=3, overwrite=True)
+    assert_same(images(generator), old)
+    assert_same(images(store.load(tiny_generator(), "t")), old)
+    leftmod.train("t", shots, generator, steps=3, overwrite=True)
+    assert not torch.equal(images(store.load(tiny_generator(), "t")), old)
+
+
+def test_a_base_without_a_discriminator_trains_and_says_so(base, shots, caplog):
+    Path(shutil.copytree(base, "alone"), "discriminator.safetensors").unlink()
+    assert not torch.equal(
+        images(leftmod.train("t", shots, "alone", steps=2)), images(tiny_generator())
+    )
+    assert "no discriminator" in caplog.text
+    with pytest.raises(ValueError, match="takes 8 px"):
+        leftmod.train("u", shots, "alone", discriminator=tiny_discriminator(widths=(4, 4)))
+
+
+def test_mode_seeking_pairs_the_members_of_each_cluster():
+    clusters = torch.tensor([5, 0, 9, 0, 9, 9])
+    z, w, image, *features = (torch.randn(6, 3, 2) for _ in range(5))
+
+    def ratios(i, j):
+        dz, dw, di, *df = ((x[i] - x[j]).abs().mean() for x in (z, w, image, *features))
+        return dw / dz + sum(df) / 2 / dw + di / dw
+
+    total = sum(ratios(*pair) for pair in [(1, 3), (2, 4), (2, 5), (4, 5)])
+    loss = mode_seeking_loss(clusters, z, w, features, image)
+    torch.testing.assert_close(loss, 1 / (total / 2 + 1e-5))
+    assert mode_seeking_loss(torch.arange(6), z, w, features, image) == 0
+
+
+def test_collapse_and_copying_are_noticed():
+    base, shots, fresh = torch.randn(3, 10, 3, 8, 8)
+    assert symptoms(fresh, base, shots) == []
+    assert "collapsed" in symptoms(fresh[:1] + 0.05 * fresh, base, shots)[0]
+    assert "copies" in symptoms(shots + 0.05 * fresh, base, shots)[0]

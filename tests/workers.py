@@ -1,0 +1,53 @@
+"""What each process runs in the tests on several processes."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed, nn
+
+import leftmod
+from tests.helpers import assert_same, train_briefly
+from tests.toy import interrupted_at, run_toy
+
+
+def assert_ranks_agree(tensors):
+    gathered = [None, None]
+    distributed.all_gather_object(gathered, tensors)
+    assert_same(*gathered)
+
+
+def switch_task_under_ddp():
+    distributed.init_process_group("gloo")
+    model = leftmod.wrap(leftmod.wrap(nn.Linear(3, 3), task="a"), task="b")
+    parallel = nn.parallel.DistributedDataParallel(model)
+    x = torch.randn(4, 3) + distributed.get_rank()
+    optimizer = torch.optim.SGD(parallel.parameters(), 0.1)
+    for _ in range(2):
+        parallel(x).square().mean().backward()
+        optimizer.step()
+    assert_ranks_agree(leftmod.adapter_state_dict(parallel))
+    leftmod.set_adapter(parallel, "a")
+    with pytest.raises(RuntimeError, match="Build DistributedDataParallel again"):
+        train_briefly(parallel, x)
+
+
+def train_and_resume(folder, base, shots):
+    folder = Path(folder)
+    torch.save(run_toy(folder / "toy").state_dict(), folder / f"toy{distributed.get_rank()}.pt")
+    options = {"data": shots, "base": base, "steps": 6, "checkpoint_every": 2, "batch_size": 5}
+    whole = leftmod.adapter_state_dict(leftmod.train("t", store=folder / "whole", **options))
+    assert_ranks_agree(whole)
+    with interrupted_at(3):
+        leftmod.train("t", store=folder / "broken", **options)
+    distributed.barrier()
+    resumed = leftmod.train("t", store=folder / "broken", **options)
+    assert_same(leftmod.adapter_state_dict(resumed), whole)
+
+
+if __name__ == "__main__":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    globals()[sys.argv[1]](*sys.argv[2:])
+    distributed.destroy_process_group()
