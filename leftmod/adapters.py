@@ -135,7 +135,7 @@ def unwrap(model: Model) -> Model:
 
 
 def adapter_state_dict(model: nn.Module, task: str | None = None) -> dict[str, Tensor]:
-    """Return copies of one task's factors (the active task's by default), as `layer.weight.m_in`."""
+    """Return copies of a task's factors (the active one's by default), as `layer.weight.m_in`."""
     return {
         f"{key}.{name}": factor
         for key, modulator in modulators_of(model, chosen_task(model, task)).items()

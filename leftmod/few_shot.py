@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
@@ -37,6 +36,7 @@ from leftmod.store import DEFAULT_STORE, AdapterStore
 from leftmod.training import fit
 from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
 from leftmod.training.order import seeded
+from leftmod.training.processes import processes
 
 logger = logging.getLogger("leftmod")
 RECIPES = {"fast": Fast, "paper": Paper}
@@ -71,7 +71,7 @@ def train(
         raise ValueError(f"The generator already has a task {task!r}. Pass overwrite=True.")
     shots = read_images(paths, generator.resolution)
 
-    state = PartialState()
+    state = processes()
     student = unwrap(copy.deepcopy(generator)).float()
     identity = {
         **settings.identity(),

@@ -51,7 +51,7 @@ def read_images(paths: Sequence[Path], size: int) -> Tensor:
     pixels = np.empty((len(paths), size, size, 3), np.uint8)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for index, image in enumerate(pool.map(partial(_read, size=size), paths)):
-            pixels[index] = image
+            pixels[index] = np.asarray(image)
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
@@ -115,7 +115,10 @@ def _as_shown(image: Image.Image) -> Image.Image:
     if profile:
         with suppress(ImageCms.PyCMSError):  # A viewer ignores a broken profile too.
             srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, 0, "RGB") or image
+            converted = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), srgb, outputMode="RGB"
+            )
+            image = converted or image
     shown = Image.new("RGB", image.size, "white")
     shown.paste(image.convert("RGB"), mask=alpha)
     return shown

@@ -82,12 +82,12 @@ def _injected(layer: nn.Module) -> frozenset[str]:
 
 
 def _inject(layer: nn.Module, names: frozenset[str]) -> None:
-    plain = plain_class(layer)
+    plain: type = plain_class(layer)
     layer.__class__ = _subclass(plain, names) if names else plain
 
 
 @cache
-def _subclass(plain: type[nn.Module], names: frozenset[str]) -> type[nn.Module]:
+def _subclass(plain: type, names: frozenset[str]) -> type[nn.Module]:
     members = {name: _property(plain, name) for name in names}
     return type(
         plain.__name__, (Injected, plain), {"plain_class": plain, "injected": names, **members}

@@ -32,7 +32,7 @@ def merge(model: Model) -> Model:
             raise ValueError(f"A hook recomputes {key}, which would undo the merge. Remove it.")
         if switch not in baked:
             with torch.no_grad():
-                value = torch.empty_like(base).copy_(switch(base))
+                value = switch(base)
             is_parameter = isinstance(base, nn.Parameter)
             baked[switch] = nn.Parameter(value, base.requires_grad) if is_parameter else value
         setattr(layer, name, baked[switch])

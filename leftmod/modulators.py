@@ -122,7 +122,7 @@ class MatrixModulator(Modulator):
             weight = torch.addmm(
                 weight, self.a_out.to(weight), self.a_in.T.to(weight), alpha=self.unit
             )
-        return weight.T.contiguous() if self.transposed else weight
+        return weight.T if self.transposed else weight
 
 
 class KernelModulator(Modulator):
@@ -151,7 +151,7 @@ class KernelModulator(Modulator):
 
     def forward(self, weight: Tensor) -> Tensor:
         groups, rank = self.layout.groups, self.design.rank
-        inner = self.m_out @ self.m_inst  # [s, o, k]
+        inner = torch.einsum("oq,sqk->sok", self.m_out, self.m_inst)
         if self.design.additive:
             inner = inner + self.a1_out @ self.a1_inst.T
         inner = ACTIVATIONS[self.design.activation](inner).unflatten(1, (groups, -1))

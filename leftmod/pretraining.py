@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
@@ -18,6 +17,7 @@ from leftmod.recipes.warm_up import MappingWarmUp, SynthesisWarmUp
 from leftmod.settings import PretrainSettings
 from leftmod.training import Recipe, fit
 from leftmod.training.order import seeded
+from leftmod.training.processes import processes
 from leftmod.traits import read_traits
 
 MAPPING_BATCH_FACTOR = 32  # The mapping is cheap, so it takes much larger batches.
@@ -74,7 +74,7 @@ def pretrain(
         identity |= settings.identity()
         run("adversarial", game, settings.steps, images, table)
 
-    state = PartialState()
+    state = processes()
     if state.is_main_process:
         save_base(out, generator, discriminator, identity)
     state.wait_for_everyone()

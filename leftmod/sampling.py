@@ -14,7 +14,7 @@ from leftmod.devices import computing_in, fastest_dtype
 from leftmod.modes import evaluating
 from leftmod.settings import MAX_SEED
 
-# Pixels in a batch. On a CPU, larger feature maps fall out of the cache.
+# Pixels in a batch.
 _CPU_PIXELS = 256 * 256
 _GPU_PIXELS = 32 * 256 * 256
 
@@ -55,7 +55,7 @@ def generate_batches(
         raise ValueError(f"Set `z_dim`, the size of a latent, on this {type(model).__name__}.")
     weight = next(model.parameters())
     if batch_size is None:
-        batch_size = max(1, (_CPU_PIXELS if weight.is_cpu else _GPU_PIXELS) // resolution**2)
+        batch_size = max(8, (_CPU_PIXELS if weight.is_cpu else _GPU_PIXELS) // resolution**2)
     if batch_size < 1:
         raise ValueError(f"The batch size must be 1 or more, not {batch_size}.")
     if labels is not None:

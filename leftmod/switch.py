@@ -45,11 +45,14 @@ class Switch(nn.Module):
             self._refuse_unsynchronised()
         with torch.autocast(base.device.type, enabled=False):
             if self.strengths is None:
-                return self.active[0](base).to(base.dtype)
-            result = base
-            for strength, modulator in zip(self.strengths, self.active, strict=True):
-                result = result + strength * (modulator(base) - base)
-            return result.to(base.dtype)
+                result = self.active[0](base)
+            else:
+                result = base
+                for strength, modulator in zip(self.strengths, self.active, strict=True):
+                    result = result + strength * (modulator(base) - base)
+        if (result.dtype, result.stride()) == (base.dtype, base.stride()):
+            return result
+        return torch.empty_like(base).copy_(result)  # The layout decides which kernel a layer runs.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let `to`, `half` and the like reach the inactive tasks too."""

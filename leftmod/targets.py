@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -126,7 +126,7 @@ def _owned(layer: nn.Module, name: str) -> Tensor | None:
     return tensor if isinstance(tensor, Tensor) else None
 
 
-def _layout(layer: nn.Module, shape: torch.Size) -> Layout:
+def _layout(layer: nn.Module, shape: Sequence[int]) -> Layout:
     if len(shape) == 2:
         transposed = getattr(layer, "nf", None) == shape[1]  # The Conv1D of transformers.
         outputs, inputs = reversed(shape) if transposed else shape

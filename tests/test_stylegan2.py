@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 import leftmod
-from leftmod.models.stylegan2.resample import blur, upsample
+from leftmod.models.stylegan2.resample import blur, conv_up, upsample
+from leftmod.models.stylegan2.winograd import conv_same
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
 
 
@@ -14,6 +16,22 @@ def test_filters_have_right_first_and_second_derivatives(operation):
     x = torch.randn(1, 2, 4, 4, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(operation, x)
     assert torch.autograd.gradgradcheck(lambda x: operation(x).square(), x)
+
+
+@pytest.mark.parametrize("shape", [(1, 128, 64, 64), (4, 130, 36, 32), (1, 128, 64, 66)])
+def test_the_fast_convolution_equals_the_direct_one(shape):
+    x, weight, bias = torch.randn(shape), torch.randn(5, shape[1], 3, 3) / 34, torch.randn(5)
+    with torch.no_grad():
+        fast = conv_same(x, weight, bias)
+    torch.testing.assert_close(fast, F.conv2d(x, weight, bias, padding=1), atol=1e-4, rtol=0)
+
+
+def test_upsampling_a_large_map_equals_a_transposed_convolution_gradients_included():
+    x, weight = torch.randn(2, 3, 128, 130).double(), torch.randn(4, 3, 3, 3).double()
+    inputs = (x.requires_grad_(), weight.requires_grad_())
+    outputs = [conv_up(x, weight), F.conv_transpose2d(x, weight.transpose(0, 1), stride=2)]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in outputs))
 
 
 def test_noise_is_stored_in_eval_mode_and_fresh_in_training_mode(generator, z):

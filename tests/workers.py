@@ -36,7 +36,8 @@ def switch_task_under_ddp():
 
 def train_and_resume(folder, base, shots):
     folder = Path(folder)
-    torch.save(run_toy(folder / "toy").state_dict(), folder / f"toy{distributed.get_rank()}.pt")
+    toy = run_toy(folder / "toy")
+    torch.save(toy.state_dict(), folder / f"toy{distributed.get_rank()}.pt")
     options = {"data": shots, "base": base, "steps": 6, "checkpoint_every": 2, "batch_size": 5}
     whole = leftmod.adapter_state_dict(leftmod.train("t", store=folder / "whole", **options))
     assert_ranks_agree(whole)

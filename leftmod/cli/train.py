@@ -38,10 +38,8 @@ def train(task: str, store: Path, as_json: bool, **options: Any) -> None:
     leftmod.train(task, store=adapters, **options)
     folder, picture = adapters.folder(task), adapters.picture(task)
     where = [] if store == Path(DEFAULT_STORE) else ["--store", str(store)]
-    following = shlex.join(
-        ["leftmod", "generate", "--task", task, *where, "--count", "16"]
-        + ["--out", str(Path("samples", folder.name))]
-    )
+    out = str(Path("samples", folder.name))
+    following = shlex.join(["leftmod", "generate", "--task", task, *where, "--out", out])
     common.report(
         as_json,
         {"task": task, "adapter": folder, "picture": picture, "next": following},

@@ -1,4 +1,4 @@
-"""Checkpoints of rosinality/stylegan2-pytorch. The architecture follows from the weights' shapes."""
+"""Checkpoints of rosinality/stylegan2-pytorch. The weights' shapes give the architecture."""
 
 import argparse
 import re

@@ -7,6 +7,7 @@ Three pulls act on the adapter:
 """
 
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,12 +42,12 @@ class Fast(FewShot):
         self.twins = Twins(generator, shots, min(MAX_CANDIDATES, 1 + (settings.steps or 1)))
         first, maps = paper_tap(discriminator), 2 * len(discriminator.blocks)
         self.patches = PatchDiscriminator(discriminator, range(first, maps, 2)[:3], activate=False)
-        for head in self.patches.heads:
-            head.weight.data.mul_(0.1)  # Random verdicts would only add noise to the first steps.
+        for weight in self.patches.heads.parameters():
+            weight.data.mul_(0.1)  # Random verdicts would only add noise to the first steps.
 
         mapping = [p for p in generator.mapping.parameters() if p.requires_grad]
         synthesis = [p for p in generator.synthesis.parameters() if p.requires_grad]
-        adapter = [
+        adapter: list[dict[str, Any]] = [
             {"params": synthesis},
             {"params": mapping, "lr": MAPPING_RATE},
             {"params": [self.twins.drifts], "lr": TWIN_RATE},

@@ -5,12 +5,16 @@ of its traits' styles, and then the mapping learns to give that sum anywhere in 
 cells. Both are regressions, which need far fewer images than the adversarial game does.
 """
 
+from collections.abc import Iterable
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod.images import to_float
 from leftmod.models.stylegan2.generator import Generator, Synthesis
+from leftmod.models.stylegan2.layers import Dense
 from leftmod.recipes.cells import Cells
 from leftmod.training import Losses, Recipe, Step
 from leftmod.training.muon import Muon
@@ -71,7 +75,7 @@ class MappingWarmUp(Recipe):
     def __init__(self, generator: Generator, cells: Cells, styles: Tensor, traits: Tensor) -> None:
         super().__init__()
         self.generator, self.cells = generator, cells
-        first, *layers = generator.mapping.layers
+        first, *layers = cast(Iterable[Dense], generator.mapping.layers)
         with torch.no_grad():
             # The mapping ends in a leaky ReLU. Shift the styles to where that is linear, and let
             # the affines take the shift off again.

@@ -19,6 +19,7 @@ from leftmod.settings import RunSettings
 from leftmod.training.average import MovingAverage
 from leftmod.training.checkpoint import Checkpoint
 from leftmod.training.order import batches, seeded
+from leftmod.training.processes import processes
 from leftmod.training.recipe import Recipe
 from leftmod.training.step import Step
 
@@ -40,7 +41,9 @@ def fit(
     `identity` describes the run in plain values. A checkpoint with another identity is refused,
     or with `overwrite`, replaced.
     """
-    accelerator = Accelerator(log_with="tensorboard", project_dir=folder)
+    accelerator = Accelerator(
+        cpu=processes().device.type == "cpu", log_with="tensorboard", project_dir=folder
+    )
     device = accelerator.device
     precision = accelerator.mixed_precision if settings.precision == "auto" else settings.precision
     dtype = _DTYPES.get(precision) or fastest_dtype(device)
@@ -107,7 +110,8 @@ def _shares(settings: RunSettings, accelerator: Accelerator) -> list[range]:
     if settings.batch_size < parts:
         raise ValueError(
             f"A batch of {settings.batch_size} cannot be split among {accelerator.num_processes} "
-            f"process(es) of {settings.accumulate} pass(es) each. Pass --batch-size {parts} or more."
+            f"process(es) of {settings.accumulate} pass(es) each. "
+            f"Pass --batch-size {parts} or more."
         )
     first = accelerator.process_index * settings.accumulate
     return [

@@ -1,6 +1,5 @@
 """One step's updates, over any number of processes and accumulated passes."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +27,7 @@ class Step:
     accelerator: Accelerator
     dtype: torch.dtype
     scaler: GradScaler
-    losses: dict[str, Tensor | float] = field(default_factory=lambda: defaultdict(float))
+    losses: Losses = field(default_factory=dict)
 
     def descend(self, objective: Callable[[Any], Losses], *optimizers: Optimizer) -> None:
         """Step the optimisers once, down the sum of `objective`'s losses over the whole batch.
@@ -43,7 +42,7 @@ class Step:
             total = share * torch.stack([loss.float() for loss in losses.values()]).sum()
             self.scaler.scale(total).backward(inputs=parameters)
             for name, loss in losses.items():
-                self.losses[name] += share * loss.detach().float()
+                self.losses[name] = self.losses.get(name, 0) + share * loss.detach().float()
         self._sum_over_processes([p.grad for p in parameters if p.grad is not None])
         for optimizer in optimizers:
             self.scaler.step(optimizer)

@@ -1,8 +1,10 @@
 """The discriminator, whose inner feature maps also serve to judge patches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import cast
 
 import einops
 import torch
@@ -56,10 +58,7 @@ class Discriminator(nn.Module):
         self.resolution = 2 << len(config.widths)
         widths, last = config.widths[::-1], config.widths[0]
         self.from_rgb = Conv(3, widths[0], 1, clamp=config.clamp)
-        self.blocks = nn.ModuleList(
-            Block(inputs, outputs, config)
-            for inputs, outputs in zip(widths, widths[1:], strict=False)
-        )
+        self.blocks = nn.ModuleList(Block(*sides, config) for sides in pairwise(widths))
         self.conv = Conv(last + 1, last, 3, clamp=config.clamp)
         self.dense = Dense(last * 16, last, activate=True)
         self.out = Dense(last, last if config.classes else 1)
@@ -77,7 +76,7 @@ class Discriminator(nn.Module):
         Nothing is computed beyond the last map that the caller takes.
         """
         x = self.from_rgb(channels_last(images))
-        for block in self.blocks:
+        for block in cast(Iterable[Block], self.blocks):
             yield (branch := block.conv(x))
             yield (branch := block.down(branch))
             x = block.join(x, branch)

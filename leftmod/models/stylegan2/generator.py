@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,12 @@ from leftmod.models.stylegan2.layers import (
     Mapping,
     clamped,
 )
-from leftmod.models.stylegan2.resample import blur, channels_last, upsample
+from leftmod.models.stylegan2.resample import blur, channels_last, conv_up, upsample
+from leftmod.models.stylegan2.winograd import conv_same
 
 MEAN_STYLE_SAMPLES = 2048
+# On a CPU, small feature maps go fastest as a batch, and maps of this size one image at a time.
+LARGE_MAP = 2**21
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,23 +55,29 @@ class StyledConv(nn.Module):
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
         """Features [batch, inputs, h, w] and styles [batch, w_dim] -> [batch, outputs, h', w']."""
-        weight = self.weight
+        weight, bias = channels_last(self.weight), (self.bias * ACTIVATION_GAIN).to(x.dtype)
         with torch.autocast(w.device.type, enabled=False):
             style = self.affine(w) * self.gain
             variance = style.square() @ weight.square().sum((2, 3)).T
             scale = (variance + EPSILON).rsqrt() * (ACTIVATION_GAIN * (4 if self.up else 1))
-        # Scaling the features by each image's style lets the batch share one ordinary convolution.
-        x = x * style.to(x.dtype)[:, :, None, None]
-        if self.up:
-            x = blur(F.conv_transpose2d(x, weight.transpose(0, 1), stride=2), padding=1)
+        style, scale = style[:, :, None, None], scale[:, :, None, None]
+        if len(x) == 1 and x.numel() >= LARGE_MAP:
+            # One large image: scale the weight, and spare the features two passes.
+            x = self._convolve(x, (weight * style).mul_(scale.transpose(0, 1)), bias)
         else:
-            x = F.conv2d(x, weight, padding=1)
-        bias = (self.bias * ACTIVATION_GAIN).to(x.dtype)
-        x = torch.addcmul(bias[:, None, None], x, scale.to(x.dtype)[:, :, None, None])
+            # Scaling the features lets a batch share one ordinary convolution.
+            x = self._convolve(x * style.to(x.dtype), weight)
+            x = torch.addcmul(bias[:, None, None], x, scale.to(x.dtype))
         if self.noise_strength is not None:
             noise = torch.randn_like(x[:, :1]) if self.training else self.stored_noise
             x.add_((noise * (self.noise_strength * ACTIVATION_GAIN)).to(x.dtype))
         return clamped(F.leaky_relu_(x, SLOPE), self.clamp)
+
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not self.up:
+            return conv_same(x, weight, bias)
+        x = blur(conv_up(x, weight), padding=1)
+        return x if bias is None else x.add_(bias[:, None, None])
 
 
 class ToRGB(nn.Module):
@@ -109,28 +119,41 @@ class Synthesis(nn.Module):
 
         Each 3x3 convolution's output is appended to `features`, if given.
         """
-        styles = self._per_slot(w)
-        for slot, x in enumerate(self.features(w)):
-            if features is not None:
-                features.append(x)
-            if slot == 0:
-                image = self.to_rgbs[0](x, styles[1])
-            elif slot % 2 == 0:
-                with torch.autocast(w.device.type, enabled=False):
-                    image = upsample(image)
-                image = image + self.to_rgbs[slot // 2](x, styles[slot + 1])
-        return image
+        return self._draw(0, self._start(w), None, self._per_slot(w), features)
 
     def features(self, w: Tensor) -> Iterator[Tensor]:
         """Yield each 3x3 convolution's output. Nothing is computed beyond the last one taken."""
-        x = channels_last(self.constant.expand(len(w), -1, -1, -1))
-        if torch.is_autocast_enabled(w.device.type):
-            x = x.to(torch.get_autocast_dtype(w.device.type))
-        for conv, style in zip(self.convs, self._per_slot(w), strict=False):
+        x = self._start(w)
+        for conv, style in zip(self.convs, self._per_slot(w).unbind(1), strict=False):
             yield (x := conv(x, style))
 
-    def _per_slot(self, w: Tensor) -> tuple[Tensor, ...]:
-        return w.unbind(1) if w.ndim == 3 else (w,) * self.slots
+    def _draw(
+        self, first: int, x: Tensor, image: Tensor | None, w: Tensor, features: list[Tensor] | None
+    ) -> Tensor:
+        """Finish the images, from the convolution `first` on."""
+        splittable = x.is_cpu and len(x) > 1 and features is None and not torch.is_grad_enabled()
+        styles = w.unbind(1)
+        for slot in range(first, len(self.convs)):
+            if splittable and slot % 2 and image is not None and x.shape[1:].numel() >= LARGE_MAP:
+                each = zip(x.split(1), image.split(1), w.split(1), strict=True)
+                return torch.cat([self._draw(slot, *one, None) for one in each])
+            x = self.convs[slot](x, styles[slot])
+            if features is not None:
+                features.append(x)
+            if slot % 2 == 0:
+                rgb = self.to_rgbs[slot // 2](x, styles[slot + 1])
+                with torch.autocast(w.device.type, enabled=False):
+                    image = rgb if image is None else upsample(image) + rgb
+        return cast(Tensor, image)
+
+    def _start(self, w: Tensor) -> Tensor:
+        x = channels_last(self.constant.expand(len(w), -1, -1, -1))
+        if torch.is_autocast_enabled(w.device.type):
+            return x.to(torch.get_autocast_dtype(w.device.type))
+        return x
+
+    def _per_slot(self, w: Tensor) -> Tensor:
+        return w if w.ndim == 3 else w[:, None].expand(-1, self.slots, -1)
 
 
 class Generator(nn.Module):
