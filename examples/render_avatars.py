@@ -91,12 +91,17 @@ def martian(rng: random.Random) -> Traits:
     return portrait(rng) | {"skin": skin, "ink": "#2a1a5e", "background": "#f2a477"}
 
 
+def neon(rng: random.Random) -> Traits:
+    night = dict.fromkeys(("skin", "headContrast", "background"), "#120d2e")
+    return portrait(rng) | night | {"ink": "#4df3ff", "clothing": "#c4249c"}
+
+
 TASKS: dict[str, tuple[str, Callable[[random.Random], Traits]]] = {
     "sketches": ("open-peeps", sketch),
     "sunglasses": ("open-peeps", with_sunglasses),
     "martians": ("open-peeps", martian),
+    "neon": ("open-peeps", neon),
     "manga": ("lorelei", lambda _: {}),
-    "pixel-art": ("pixel-art", lambda _: {}),
 }
 
 

@@ -13,7 +13,7 @@ from leftmod.models.folder import CONFIG_NAME, save_base
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator, GeneratorConfig
 from leftmod.recipes.cells import Cells
 from leftmod.recipes.from_scratch import AfterWarmUp, FromScratch
-from leftmod.recipes.warm_up import MappingWarmUp, SynthesisWarmUp
+from leftmod.recipes.warm_up import DiscriminatorWarmUp, MappingWarmUp, SynthesisWarmUp
 from leftmod.settings import PretrainSettings
 from leftmod.training import Recipe, fit
 from leftmod.training.order import seeded
@@ -70,7 +70,9 @@ def pretrain(
         with seeded(settings.seed, 2):
             mapping = MappingWarmUp(generator, cells, drawing.styles.detach(), table)
             game = AfterWarmUp(generator, discriminator, settings.batch_size, cells)
+            naming = DiscriminatorWarmUp(discriminator, len(drawing.styles))
         run("mapping", mapping, settings.warm_up_steps, table, factor=MAPPING_BATCH_FACTOR)
+        run("discriminator", naming, 1 + settings.warm_up_steps // 10, images, table)
         identity |= settings.identity()
         run("adversarial", game, settings.steps, images, table)
 

@@ -91,7 +91,9 @@ class PretrainSettings(RunSettings):
     mapping_depth: int = setting(5, "Layers in the mapping.", least=2)
     batch_size: int = setting(16, "Images per step, across all devices.", least=1)
     steps: int = setting(2000, "Adversarial steps.", least=1)
-    warm_up_steps: int = setting(12_000, "With --traits: steps of each warm-up stage.", least=1)
+    warm_up_steps: int = setting(
+        12_000, "With --traits: steps of the generator's warm-up.", least=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

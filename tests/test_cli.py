@@ -69,7 +69,7 @@ def test_nothing_is_replaced_without_overwrite(trained, base, shots):
     ("command", "message"),
     [
         ("train --task nope", "'nope' is not a built-in task"),
-        ("train --task nope", "manga, martians, pixel-art, sketches, sunglasses"),
+        ("train --task nope", "manga, martians, neon, sketches, sunglasses"),
         ("train --task t --data missing", "missing does not exist"),
         ("train --task t --data empty", "empty holds no images"),
         ("train --task t --data damaged", "bad.png"),

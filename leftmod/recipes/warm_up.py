@@ -3,6 +3,7 @@
 Each trait's value has a learned style. The synthesis network learns to draw an image from the sum
 of its traits' styles, and then the mapping learns to give that sum anywhere in the traits' latent
 cells. Both are regressions, which need far fewer images than the adversarial game does.
+The discriminator learns to name the traits, since it would learn little from such good fakes.
 """
 
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod.images import to_float
+from leftmod.models.stylegan2.discriminator import Discriminator
 from leftmod.models.stylegan2.generator import Generator, Synthesis
 from leftmod.models.stylegan2.layers import Dense
 from leftmod.recipes.cells import Cells
@@ -83,7 +85,7 @@ class MappingWarmUp(Recipe):
             offset = 2.5 * spread - mean
             for layer in (*generator.synthesis.convs, *generator.synthesis.to_rgbs):
                 layer.affine.bias -= layer.affine.gain * layer.affine.weight @ offset
-            layers[-1].weight *= 0.2
+            layers[-1].weight.mul_(0.2)
             layers[-1].bias.copy_(2.5 * spread / layers[-1].bias_gain)
             # Each unit of the first layer bends on one axis, as the cells' edges do, and stays so.
             units = torch.arange(len(first.weight))
@@ -116,3 +118,28 @@ class MappingWarmUp(Recipe):
 
     def samples(self) -> dict[str, Tensor]:
         return {"samples": self.generator(self.preview)}
+
+
+class DiscriminatorWarmUp(Recipe):
+    """Batches are uint8 images and their traits, which have `values` values in all."""
+
+    def __init__(self, discriminator: Discriminator, values: int) -> None:
+        super().__init__()
+        self.discriminator = discriminator
+        self.head = Dense(16 * discriminator.config.widths[0], values)
+        trained = [*discriminator.from_rgb.parameters(), *discriminator.blocks.parameters()]
+        trained += self.head.parameters()
+        self.optimizers = [
+            Muon([p for p in trained if p.ndim > 1], lr=0.03, decay=0.1),
+            torch.optim.Adam([p for p in trained if p.ndim == 1], lr=0.005, fused=True),
+        ]
+
+    def step(self, step: Step) -> None:
+        step.descend(lambda batch: self.losses(*batch), *self.optimizers)
+
+    def losses(self, images: Tensor, traits: Tensor) -> Losses:
+        *_, last = self.discriminator.features(to_float(images))
+        return {"traits": -self.head(last.flatten(1)).log_softmax(1).gather(1, traits).mean()}
+
+    def pace(self, progress: float) -> float:
+        return rise_hold_fall(progress)

@@ -90,14 +90,18 @@ def fit(
                 if saving and accelerator.is_main_process:
                     checkpoint.save(done)
                     with average.applied(), torch.no_grad(), computing_in(dtype, device):
-                        picture = grid(recipe.samples())
-                    (folder / "samples").mkdir(exist_ok=True)
-                    picture.save(folder / "samples" / f"{done:06}.png")
+                        _draw(recipe.samples(), folder / "samples" / f"{done:06}.png")
     finally:
         for tracker in accelerator.trackers:  # `end_training` would also end the process group.
             tracker.finish()
     average.swap()
     accelerator.wait_for_everyone()
+
+
+def _draw(samples: Mapping[str, torch.Tensor], path: Path) -> None:
+    if samples:
+        path.parent.mkdir(exist_ok=True)
+        grid(samples).save(path)
 
 
 def _groups(recipe: Recipe) -> list[dict[str, Any]]:

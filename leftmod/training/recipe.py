@@ -23,9 +23,9 @@ class Recipe(nn.Module, ABC):
     def step(self, step: Step) -> None:
         """Learn from one batch, by calling `step.descend` once for each update."""
 
-    @abstractmethod
     def samples(self) -> dict[str, Tensor]:
         """Return captioned images [n, 3, h, w] in [-1, 1] that show how far training has come."""
+        return {}
 
     def averaged(self) -> list[Tensor]:
         """Return the parameters that end the run, and draw its samples, as a moving average."""
