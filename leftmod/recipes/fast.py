@@ -1,13 +1,13 @@
 """The default recipe. It needs no downloaded network, and one generator pass a step.
 
 Three pulls act on the adapter:
-- Twins: where the shots line up with the base's samples, each is redrawn from its twin's style.
 - Patches: a discriminator judges free samples patch by patch, at three scales.
-- Structure: inside the generator, free samples must differ from each other as the base's do.
-"""
+- Twins: each shot is redrawn from the style of the base's sample that is most like it.
+- Lines: free samples keep their lines where the base's samples have them.
 
-from itertools import islice
-from typing import Any
+Where shots and twins line up, redrawing teaches the change directly, and it takes the lead. Where
+they do not, it would only teach a blur, and the lines hold the figure while the patches restyle it.
+"""
 
 import torch
 from torch import Tensor
@@ -18,15 +18,14 @@ from leftmod.models.patches import PatchDiscriminator, paper_tap
 from leftmod.models.stylegan2 import Discriminator, Generator
 from leftmod.recipes import gan
 from leftmod.recipes.few_shot import FewShot
-from leftmod.recipes.twins import Twins
+from leftmod.recipes.twins import Twins, shrunk
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
 
-RATE, MAPPING_RATE, TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.015, 0.0003, 0.05, 0.002, 0.02
-TWIN_WEIGHT, STRUCTURE_WEIGHT, R1_WEIGHT = 100, 1.0, 1.0
-STRUCTURE_MAPS = (4, 6)  # The generator's feature maps at 16 and 32 px.
+RATE, MAPPING_RATE, TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.02, 0.0003, 0.05, 0.002, 0.02
+TWIN_WEIGHT, LINE_WEIGHT, R1_WEIGHT = 200, 2.0, 1.0
+FLAT = 0.003  # A window whose variance is below this has no line in it.
 MAX_CANDIDATES = 512
-MOMENTUM = 0.5
 
 
 class Fast(FewShot):
@@ -47,7 +46,7 @@ class Fast(FewShot):
 
         mapping = [p for p in generator.mapping.parameters() if p.requires_grad]
         synthesis = [p for p in generator.synthesis.parameters() if p.requires_grad]
-        adapter: list[dict[str, Any]] = [
+        adapter = [
             {"params": synthesis},
             {"params": mapping, "lr": MAPPING_RATE},
             {"params": [self.twins.drifts], "lr": TWIN_RATE},
@@ -57,7 +56,7 @@ class Fast(FewShot):
             {"params": self.patches.heads.parameters(), "lr": HEAD_RATE},
         ]
         self.optimizers = [
-            torch.optim.Adam(adapter, RATE, betas=(MOMENTUM, 0.99), fused=True),
+            gan.adam(adapter, RATE),
             gan.adam(judge, TRUNK_RATE),
         ]
 
@@ -65,26 +64,21 @@ class Fast(FewShot):
         step.descend(lambda batch: self.losses(self.prepared(batch), step.index), *self.optimizers)
 
     def losses(self, real: Tensor, index: int) -> Losses:
-        z = gan.draw_latents(self.generator, max(2, len(real)))
-        twin_styles, shots = self.twins.draw(len(z) // 2)
-        features: list[Tensor] = []
+        z = gan.draw_latents(self.generator, len(real))
+        with torch.no_grad(), disable_adapter(self.generator):
+            base = self.generator(z)
+        twin_styles, shots = self.twins.draw(max(1, len(z) // 2))
         w = torch.cat([self.generator.mapping(z), twin_styles])
-        fake, drawn = self.generator.synthesis(w, features).split(len(z))
+        fake, drawn = self.generator.synthesis(w).split(len(z))
 
+        likeness = self.twins.likeness
         losses = gan.both_losses(self.patches, real, fake)
-        losses["twins"] = TWIN_WEIGHT * self.twins.likeness**3 * self.twins.loss(drawn, shots)
-        losses["structure"] = STRUCTURE_WEIGHT * self.structure_loss(z, features)
+        losses["g"] = (1 - likeness) * losses["g"]
+        losses["twins"] = TWIN_WEIGHT * likeness**3 * self.twins.loss(drawn, shots)
+        losses["lines"] = LINE_WEIGHT * (1 - likeness) * line_loss(fake, self.twins.polarity * base)
         if index % gan.R1_EVERY == 0:
             losses["r1"] = R1_WEIGHT * gan.R1_EVERY * gan.r1_penalty(self.patches, real)
         return losses
-
-    def structure_loss(self, z: Tensor, features: list[Tensor]) -> Tensor:
-        maps = [min(index, len(features) - 2) for index in STRUCTURE_MAPS]
-        with torch.no_grad(), disable_adapter(self.generator):
-            w = self.generator.mapping(z)
-            base = list(islice(self.generator.synthesis.features(w), max(maps) + 1))
-        gaps = [F.mse_loss(_variation(features[i][: len(z)]), _variation(base[i])) for i in maps]
-        return torch.stack(gaps).mean()
 
     def averaged(self) -> list[Tensor]:
         return [p for p in self.generator.parameters() if p.requires_grad]
@@ -93,7 +87,13 @@ class Fast(FewShot):
         return min(1.0, 2 * (1 - progress))
 
 
-def _variation(features: Tensor) -> Tensor:
-    """How the samples of a batch differ from their mean, at unit scale."""
-    centred = features.float() - features.float().mean(0)
-    return centred * (centred.square().mean() + 1e-8).rsqrt()
+def line_loss(images: Tensor, guides: Tensor) -> Tensor:
+    """One minus the local correlation of two batches' brightness: SSIM's structure term.
+
+    It asks for lines in the same places, and leaves their colour and contrast free.
+    """
+    a, b = (shrunk(x.float()).mean(1, keepdim=True) for x in (images, guides))
+    moments = torch.cat([a, b, a * a, b * b, a * b], dim=1)
+    a, b, aa, bb, ab = F.avg_pool2d(moments, 7, 2, 3, count_include_pad=False).unbind(1)
+    spreads = (aa - a * a + FLAT) * (bb - b * b + FLAT)
+    return 1 - ((ab - a * b + FLAT) * spreads.rsqrt()).mean()

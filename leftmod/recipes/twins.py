@@ -11,6 +11,7 @@ from leftmod.recipes.gan import draw_latents
 MAX_TWINS = 64
 STYLE_SAMPLES = 1024
 COMPARED_AT = 64  # Pixels a side.
+INVERSION_MARGIN = 0.1
 JITTER = 0.15
 DRIFT_WEIGHT = 0.02
 
@@ -26,22 +27,26 @@ class Twins(nn.Module):
     styles: Tensor
     axes: Tensor
     likeness: Tensor
+    polarity: Tensor
 
     def __init__(self, generator: Generator, shots: Tensor, candidates: int) -> None:
         super().__init__()
         with torch.no_grad():
             w = generator.mapping(draw_latents(generator, max(STYLE_SAMPLES, candidates)))
             shots = to_float(shots[torch.randperm(len(shots))[:MAX_TWINS]]).to(w.device)
-            samples = torch.cat([_small(generator.synthesis(c)) for c in w[:candidates].split(8)])
-            best = (_shape(_small(shots)) @ _shape(samples).T).argmax(1)
-            likeness = F.cosine_similarity(_lines(_small(shots)), _lines(samples[best]))
+            samples = torch.cat([shrunk(generator.synthesis(c)) for c in w[:candidates].split(8)])
+            upright, negative = (_match(shrunk(shots), sign * samples) for sign in (1, -1))
+            inverted = negative[1] > upright[1] + INVERSION_MARGIN
+            best, likeness = negative if inverted else upright
             variances, axes = torch.linalg.eigh(w.T.cov().cpu())
         self.register_buffer("shots", shots, persistent=False)
         self.register_buffer("styles", w[best])
         # The principal axes of the base's styles, each as long as their spread along it.
         self.register_buffer("axes", (axes * variances.clamp(min=0).sqrt()).T.contiguous())
         # How well the lines of shots and twins coincide, from 0 to 1.
-        self.register_buffer("likeness", likeness.mean().clamp(min=0))
+        self.register_buffer("likeness", likeness.clamp(min=0))
+        # -1 if the shots have light lines where the base has dark ones, as chalk on a board has.
+        self.register_buffer("polarity", 1 - 2 * inverted.float())
         self.drifts = nn.Parameter(torch.zeros_like(self.styles))
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
@@ -56,7 +61,14 @@ class Twins(nn.Module):
         return pixels + DRIFT_WEIGHT * self.drifts.square().mean()
 
 
-def _small(images: Tensor) -> Tensor:
+def _match(shots: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each shot's nearest sample by shape, and the mean correlation of the pairs' lines."""
+    best = (_shape(shots) @ _shape(samples).T).argmax(1)
+    return best, F.cosine_similarity(_lines(shots), _lines(samples[best])).mean()
+
+
+def shrunk(images: Tensor) -> Tensor:
+    """Return images at the size at which lines are compared, whatever the base's size."""
     return F.adaptive_avg_pool2d(images, min(images.shape[2], COMPARED_AT))
 
 

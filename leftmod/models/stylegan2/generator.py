@@ -16,6 +16,7 @@ from leftmod.models.stylegan2.layers import (
     Dense,
     Mapping,
     clamped,
+    normal,
 )
 from leftmod.models.stylegan2.resample import blur, channels_last, conv_up, upsample
 from leftmod.models.stylegan2.winograd import conv_same
@@ -46,10 +47,10 @@ class StyledConv(nn.Module):
     ) -> None:
         super().__init__()
         self.affine = Dense(config.w_dim, inputs, bias=1)
-        self.weight = nn.Parameter(torch.randn(outputs, inputs, 3, 3))
+        self.weight = nn.Parameter(normal(outputs, inputs, 3, 3))
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.noise_strength = nn.Parameter(torch.zeros(1)) if config.noise else None
-        self.register_buffer("stored_noise", torch.randn(size, size) if config.noise else None)
+        self.register_buffer("stored_noise", normal(size, size) if config.noise else None)
         self.up, self.clamp = up, config.clamp
         self.gain = 1 / math.sqrt(inputs * 9)
 
@@ -86,7 +87,7 @@ class ToRGB(nn.Module):
     def __init__(self, inputs: int, config: GeneratorConfig) -> None:
         super().__init__()
         self.affine = Dense(config.w_dim, inputs, bias=1)
-        self.weight = nn.Parameter(torch.randn(3, inputs, 1, 1))
+        self.weight = nn.Parameter(normal(3, inputs, 1, 1))
         self.bias = nn.Parameter(torch.zeros(3))
         self.clamp = config.clamp
         self.gain = 1 / math.sqrt(inputs)
@@ -106,7 +107,7 @@ class Synthesis(nn.Module):
         super().__init__()
         widths = config.widths
         self.slots = 2 * len(widths)
-        self.constant = nn.Parameter(torch.randn(widths[0], 4, 4))
+        self.constant = nn.Parameter(normal(widths[0], 4, 4))
         self.convs = nn.ModuleList()
         for level, width in enumerate(widths):
             if level:

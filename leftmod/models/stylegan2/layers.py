@@ -17,6 +17,12 @@ ACTIVATION_GAIN = math.sqrt(2)
 EPSILON = 1e-8
 
 
+def normal(*shape: int, std: float = 1) -> Tensor:
+    """Random numbers, except on the meta device, where drawing them would import torch.compile."""
+    tensor = torch.empty(shape)
+    return tensor if tensor.is_meta else tensor.normal_(std=std)
+
+
 def clamped(x: Tensor, limit: float | None) -> Tensor:
     return x if limit is None else x.clamp(-limit, limit)
 
@@ -33,7 +39,7 @@ class Dense(nn.Module):
         self, inputs: int, outputs: int, *, activate: bool = False, bias: float = 0, pace: float = 1
     ) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(outputs, inputs).normal_(std=1 / pace))
+        self.weight = nn.Parameter(normal(outputs, inputs, std=1 / pace))
         self.bias = nn.Parameter(torch.full((outputs,), bias / pace))
         self.activate = activate
         self.bias_gain = pace * (ACTIVATION_GAIN if activate else 1)
@@ -58,7 +64,7 @@ class Conv(nn.Module):
         clamp: float | None = None,
     ) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(outputs, inputs, kernel, kernel))
+        self.weight = nn.Parameter(normal(outputs, inputs, kernel, kernel))
         self.bias = nn.Parameter(torch.zeros(outputs)) if activate else None
         self.kernel, self.down, self.clamp = kernel, down, clamp
         self.gain = (ACTIVATION_GAIN if activate else 1) / math.sqrt(inputs * kernel**2)

@@ -1,0 +1,65 @@
+"""Remake every picture in the docs, by training the built-in tasks with the default settings.
+
+    python examples/remake_pictures.py
+
+Needs `pip install ".[avatars]"`. The adapters are kept in `--store`, so a second run only redraws.
+"""
+
+import random
+from pathlib import Path
+
+import click
+import numpy as np
+import torch
+from PIL import Image
+from render_avatars import portrait, render
+from torch import Tensor
+
+import leftmod
+from leftmod.builtin import DEFAULT_BASE, TASKS
+from leftmod.grids import grid
+from leftmod.images import to_float
+
+PICTURES = Path(__file__).parents[1] / "docs" / "pictures"
+SEEDS = range(10)
+
+
+def save(name: str, blocks: dict[str, Tensor]) -> None:
+    sheet = grid(blocks)
+    sheet = sheet.resize((sheet.width * 3 // 2, sheet.height * 3 // 2), Image.Resampling.LANCZOS)
+    PICTURES.mkdir(exist_ok=True)
+    sheet.save(PICTURES / f"{name}.png", optimize=True)
+
+
+def real_avatars(count: int, size: int) -> Tensor:
+    seeds = (f"docs/{number}" for number in range(count))
+    pictures = [render("open-peeps", seed, portrait(random.Random(seed)), size) for seed in seeds]
+    return to_float(torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2))
+
+
+@click.command(help=__doc__)
+@click.option("--store", "folder", default="runs/docs", show_default=True)
+def main(folder: str) -> None:
+    store, generator = leftmod.AdapterStore(folder), leftmod.load_generator(DEFAULT_BASE)
+    size, base = generator.resolution, leftmod.generate(generator, range(40))
+    save("base", {"real avatars": real_avatars(20, size), "portraits, seeds 0 to 39": base})
+
+    shots, results = {}, {}
+    for task, data in TASKS.items():
+        if task in store:
+            store.load(generator, task)
+        else:
+            leftmod.train(task, base=generator, store=store)
+        shots[task] = to_float(leftmod.load_images(data, size))
+        results[task] = leftmod.generate(generator, SEEDS)
+
+    before = {"the base, seeds 0 to 9": base[: len(SEEDS)]}
+    after = {"the same seeds after leftmod-train --task sketches": results["sketches"]}
+    save("sketches", {"the ten training pictures": shots["sketches"]} | before | after)
+    for task in TASKS:
+        before |= {f"{task}: the shots": shots[task], f"{task}: the result": results[task]}
+    save("tasks", before)
+
+
+if __name__ == "__main__":
+    main()
