@@ -38,12 +38,13 @@ def save_adapter(
     factors = {key: f.cpu().contiguous() for key, f in adapter_state_dict(model, task).items()}
     if broken := [key for key, factor in factors.items() if not factor.isfinite().all()]:
         raise ValueError(f"The task {task!r} has diverged ({broken[0]} is not finite). Not saved.")
+    design = next(iter(modulators_of(model, task).values())).design
     config = AdapterConfig(
         task=task,
-        **asdict(next(iter(modulators_of(model, task).values())).design),
+        **asdict(design),
         base=base_name(model),
         training=dict(training or {}),
-        checksum=_checksum(factors),
+        checksum=_checksum(design, factors),
         fingerprint=fingerprint(model),
     ).to_json()
     # The weights carry their own config too, so a crash between the two writes mixes nothing.
@@ -73,8 +74,8 @@ def load_adapter(
     if check_base and (name := first_difference(config.fingerprint, fingerprint(base))):
         raise ValueError(
             f"The adapter {folder} was trained on {config.base!r}, and this model, "
-            f"{base_name(base)!r}, has other weights (such as {name}). Load that base, "
-            "or pass check_base=False to transfer the adapter on purpose."
+            f"{base_name(base)!r}, has other weights (such as {name}). Load that base. "
+            "In Python, check_base=False transfers an adapter on purpose."
         )
     for _, modulator in modulators:
         modulator.requires_grad_(trainable)
@@ -82,8 +83,15 @@ def load_adapter(
     return model
 
 
-def _checksum(factors: Mapping[str, Tensor]) -> str:
-    return digest(*(factors[key] for key in sorted(factors)))
+def _design(config: AdapterConfig) -> Design:
+    return Design(config.rank, config.additive, config.activation)
+
+
+def _checksum(design: Design, factors: Mapping[str, Tensor]) -> str:
+    """Cover all that decides what the adapter computes."""
+    keys = sorted(factors)
+    label = " ".join([design.activation, *keys])
+    return digest(*(factors[key] for key in keys), label=label)
 
 
 def _read(folder: Path) -> tuple[AdapterConfig, dict[str, Tensor]]:
@@ -94,10 +102,9 @@ def _read(folder: Path) -> tuple[AdapterConfig, dict[str, Tensor]]:
             own_config = (file.metadata() or {}).get("config")
     except (SafetensorError, OSError) as error:
         raise ValueError(f"Cannot read {path} ({error}). Copy the adapter again.") from error
-    checksum = _checksum(factors)
-    if config.checksum != checksum and own_config:
+    if config.checksum != _checksum(_design(config), factors) and own_config:
         config = AdapterConfig.from_json(own_config, path)
-    if config.checksum != checksum:
+    if config.checksum != _checksum(_design(config), factors):
         raise ValueError(f"{path} is damaged: its checksum is wrong. Copy the adapter again.")
     return config, factors
 
@@ -105,7 +112,7 @@ def _read(folder: Path) -> tuple[AdapterConfig, dict[str, Tensor]]:
 def _modulators(
     model: nn.Module, config: AdapterConfig, factors: dict[str, Tensor], folder: Path
 ) -> list[tuple[Target, Modulator]]:
-    design = Design(config.rank, config.additive, config.activation)
+    design = _design(config)
     targets = {target.key: target for target in find_targets(model)}
     by_tensor: dict[str, dict[str, Tensor]] = {}
     for full_key, factor in factors.items():

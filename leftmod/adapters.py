@@ -6,6 +6,7 @@ A model's adapters live in its layers alone, so they follow it through copies, p
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Integral
 from typing import TypeVar
 
 import torch
@@ -35,7 +36,7 @@ def wrap(
     The outputs are as the base's until the adapter is trained. `include` and `exclude` are glob
     patterns on module names. Call it again to add another task.
     """
-    design = Design(rank, additive, activation)
+    design = Design(int(rank) if isinstance(rank, Integral) else rank, bool(additive), activation)
     targets = find_targets(bare(model), include, exclude)
     install(model, task, [(target, target.modulator(design)) for target in targets])
     return model

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 
-def digest(*tensors: Tensor) -> str:
+def digest(*tensors: Tensor, label: str = "") -> str:
     """Hash values, shapes and dtypes. The device and the memory layout make no difference."""
-    hashed = hashlib.sha256()
+    hashed = hashlib.sha256(label.encode())
     for tensor in tensors:
         hashed.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
         for rows in torch.atleast_1d(tensor.detach()).split(256):

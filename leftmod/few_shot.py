@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from leftmod.adapter_files import save_adapter
 from leftmod.adapters import (
     copy_adapter,
     delete_adapter,
@@ -78,19 +79,25 @@ def train(
         "images": digest(shots),
         "base": digest(*student.state_dict().values()),
     }
-    with seeded(settings.seed):
+    with seeded(settings.seed, device=state.device):
         additive, activation = settings.additive, settings.activation
         wrap(student, settings.rank, task=task, additive=additive, activation=activation)
         critic = _discriminator(discriminator, generator)
         identity["discriminator"] = digest(*critic.state_dict().values())
         student.to(state.device).eval()
         recipe = RECIPES[settings.recipe](student, critic, shots, settings).train()
-    fit(recipe, TensorDataset(shots), steps, settings, run_folder, identity, overwrite)
+    try:
+        fit(recipe, TensorDataset(shots), steps, settings, run_folder, identity, overwrite)
+    except FloatingPointError as error:
+        if not (state.is_main_process and all(p.isfinite().all() for p in student.parameters())):
+            raise
+        kept = save_adapter(student, run_folder / "last-good", overwrite=True)
+        raise FloatingPointError(f"{error} The last good adapter is in {kept}.") from error
 
     if state.is_main_process:
         training = settings.identity() | {"images": len(shots)}
         store.save(student, task, overwrite, training=training)
-        (run_folder / CHECKPOINT_NAME).unlink()
+        (run_folder / CHECKPOINT_NAME).unlink(missing_ok=True)
         _review(student, task, shots, store.picture(task))
     state.wait_for_everyone()
     if task in list_adapters(generator):

@@ -32,7 +32,7 @@ def first_difference(saved: Fingerprint, actual: Fingerprint) -> str | None:
 
 
 def _sketch(parameter: Tensor) -> list[float]:
-    matrix = torch.atleast_2d(parameter.detach()).flatten(1).to("cpu", torch.float64)
+    matrix = torch.atleast_2d(parameter.detach()).flatten(1).cpu().double()
     rows, columns = map(_signs, matrix.shape)
     numbers = [matrix.norm(), *((matrix @ columns) * rows).sum(0)]
     return [float(f"{number:.5g}") for number in numbers]

@@ -96,7 +96,7 @@ def _read(path: Path, size: int) -> Image.Image:
             image.draft(None, (2 * size, 2 * size))  # JPEG can skip detail that would be lost.
             ImageOps.exif_transpose(image, in_place=True)
             return ImageOps.fit(_as_shown(image), (size, size), Image.Resampling.LANCZOS)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise ValueError(
             f"Cannot read the image {path} ({error}). Save it again as PNG or JPEG, or remove it."
         ) from error
@@ -105,8 +105,8 @@ def _read(path: Path, size: int) -> Image.Image:
 def _as_shown(image: Image.Image) -> Image.Image:
     """Return the picture in 8-bit sRGB, over white."""
     profile = image.info.get("icc_profile")
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
-        levels = np.asarray(image)
+    if image.mode[0] in "IF":  # Grey in 16 bits, or as floats up to 1, which `convert` would clip.
+        levels = np.asarray(image) * (65535 if image.mode == "F" else 1)
         levels = np.where(levels == image.info.get("transparency", -1), 65535, levels)
         image = Image.fromarray((levels / 257).round().clip(0, 255).astype(np.uint8))
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None

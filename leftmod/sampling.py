@@ -1,5 +1,6 @@
 """Images from seeds."""
 
+import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
@@ -58,6 +59,8 @@ def generate_batches(
         batch_size = max(8, (_CPU_PIXELS if weight.is_cpu else _GPU_PIXELS) // resolution**2)
     if batch_size < 1:
         raise ValueError(f"The batch size must be 1 or more, not {batch_size}.")
+    if not math.isfinite(truncation):
+        raise ValueError(f"The truncation must be a number, such as 0.7, not {truncation}.")
     if labels is not None:
         labels = torch.as_tensor(labels, device=weight.device).expand(len(seeds))
     options: dict[str, Any] = {} if truncation == 1 else {"truncation": truncation}

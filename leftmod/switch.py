@@ -1,7 +1,7 @@
 """All tasks' modulators for one tensor, and the choice among them."""
 
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import torch
@@ -55,11 +55,29 @@ class Switch(nn.Module):
         return torch.empty_like(base).copy_(result)  # The layout decides which kernel a layer runs.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Let `to`, `half` and the like reach the inactive tasks too."""
-        for task, modulator in self.tasks.items():
-            if task not in self.blend:
-                modulator._apply(fn)
-        return super()._apply(fn, recurse)
+        """Let `to` reach the inactive tasks too, and round no factor to half precision."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return tensor.to(result.device) if result.dtype.itemsize < 4 else result
+
+        for modulator in self.tasks.values():
+            modulator._apply(convert)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["tasks"] = list(self.blend)
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: dict[str, Any], *_: Any
+    ) -> None:
+        """Refuse to write one task's factors over another's, whose keys are the same."""
+        if (saved := metadata.get("tasks")) and self.blend and saved != list(self.blend):
+            raise ValueError(
+                f"This state dict holds the factors of {saved}, and {list(self.blend)} is active. "
+                "Call set_adapter first, or move tasks with save_adapter and load_adapter."
+            )
 
     def _refuse_unsynchronised(self) -> None:
         ddp = DistributedDataParallel._get_active_ddp_module()

@@ -70,6 +70,8 @@ def find_targets(
             target = found.setdefault(tensor, target)
             target.holders.append((layer, name))
             target.layer_names.append(path)
+    if not found:
+        raise ValueError(f"{type(model).__name__} has no conv or linear layer to adapt.")
     wanted = ["*"] if include is None else _listed(include)
     unwanted = _listed(exclude or ())
     targets = [
@@ -77,8 +79,6 @@ def find_targets(
         for target in found.values()
         if _matches(target.layer_names, wanted) and not _matches(target.layer_names, unwanted)
     ]
-    if not found:
-        raise ValueError(f"{type(model).__name__} has no conv or linear layer to adapt.")
     if not targets:
         names = list(dict.fromkeys(target.layer_names[0] for target in found.values()))
         raise ValueError(
@@ -93,11 +93,14 @@ def _listed(patterns: str | Iterable[str]) -> list[str]:
 
 
 def _matches(names: list[str], patterns: list[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+    """A pattern that names a module takes in the layers inside it."""
+    globs = [glob for pattern in patterns for glob in (pattern, f"{pattern}.*")]
+    return any(fnmatchcase(name, glob) for name in names for glob in globs)
 
 
 def _tensors_of(path: str, layer: nn.Module) -> Iterator[tuple[str, Tensor, Target]]:
-    if any(_NOT_LAYERS.search(kind.__name__) for kind in type(layer).__mro__):
+    named_otherwise = any(_NOT_LAYERS.search(kind.__name__) for kind in type(layer).__mro__)
+    if named_otherwise and not isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
         return
     prefix = f"{path}." if path else ""
     for name, bias_name in _WEIGHTS.items():

@@ -43,6 +43,18 @@ def test_only_the_active_tasks_factors_are_trainable(generator, z):
     assert keys < set(generator.state_dict())
 
 
+def test_a_state_dict_loads_into_its_own_task_and_no_other(generator, z):
+    outputs = with_tasks(generator, z, "a")
+    state = copy.deepcopy(generator.state_dict())
+    train_briefly(generator, z)
+    generator.load_state_dict(state)
+    assert_same(generator(z), outputs["a"])
+    outputs = with_tasks(generator, z, "b")
+    with pytest.raises(ValueError, match="set_adapter"):
+        generator.load_state_dict(state)
+    assert_same(generator(z), outputs["b"])
+
+
 def test_a_blend_is_the_weighted_sum_of_the_changes():
     layer, x = nn.Linear(4, 4), torch.randn(8, 4)
     y = with_tasks(layer, x, "a", "b")
@@ -73,7 +85,8 @@ def test_deleting_a_task_keeps_the_others(generator, z):
 
 def test_patterns_choose_layers_and_tasks_may_differ_in_them(generator, z):
     base = generator(z)
-    train_briefly(leftmod.wrap(generator, task="map", include="mapping.*"), z)
+    train_briefly(leftmod.wrap(generator, task="map", exclude="synthesis"), z)
+    assert all(key.startswith("mapping.") for key in leftmod.adapter_state_dict(generator))
     leftmod.wrap(generator, task="convs", include=["synthesis.convs.*"], exclude="*.affine")
     layers = {key.rsplit(".", 2)[0] for key in leftmod.adapter_state_dict(generator)}
     assert layers == {f"synthesis.convs.{index}" for index in range(5)}
@@ -192,8 +205,9 @@ def test_inactive_tasks_follow_the_model(generator, z):
     assert all(parameter.is_meta for parameter in generator.parameters())
 
 
-def test_a_half_precision_base_gets_full_precision_factors(generator, z):
-    leftmod.wrap(generator.bfloat16())
+@pytest.mark.parametrize("cast_first", [True, False])
+def test_a_half_precision_base_has_full_precision_factors(generator, z, cast_first):
+    leftmod.wrap(generator.bfloat16() if cast_first else generator).bfloat16()
     train_briefly(generator, z.bfloat16())
     assert {parameter.dtype for parameter in trainable(generator)} == {torch.float32}
 

@@ -48,7 +48,8 @@ def test_every_format_gives_the_same_colour(tmp_path, name, kind, mode):
 def test_transparency_is_laid_over_white_and_16_bits_are_scaled(tmp_path):
     Image.new("RGBA", (8, 8), (0, 0, 0, 51)).save("a.png")
     Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)).save("b.png")
-    assert colours(tmp_path).tolist() == [[204] * 3, [100] * 3]
+    Image.new("F", (8, 8), 0.8).save("c.tif")
+    assert colours(tmp_path).tolist() == [[204] * 3, [100] * 3, [204] * 3]
 
 
 def test_a_colour_profile_is_applied_and_a_broken_one_is_ignored(tmp_path):

@@ -87,6 +87,11 @@ def test_a_damaged_adapter_is_refused_before_the_model_changes(saved, damage, me
     assert len(trainable(model)) == len(list(model.parameters()))
 
 
+def test_an_edited_config_cannot_change_what_an_adapter_computes(saved, z):
+    edit_config(activation="tanh")
+    assert_same(leftmod.load_adapter(tiny_generator(), "saved")(z), saved)
+
+
 def test_another_base_is_refused_unless_the_transfer_is_deliberate(saved):
     with pytest.raises(ValueError, match=r"other weights.*check_base=False"):
         leftmod.load_adapter(tiny_generator(seed=1), "saved")

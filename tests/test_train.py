@@ -8,7 +8,9 @@ import torch
 import leftmod
 from leftmod.builtin import BASES, TASKS
 from leftmod.metrics.symptoms import symptoms
+from leftmod.recipes.fast import Fast
 from leftmod.recipes.mode_seeking import mode_seeking_loss
+from leftmod.recipes.twins import Twins
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, write_pictures
 from tests.toy import interrupted_at
 
@@ -92,6 +94,34 @@ def test_the_old_adapter_survives_until_its_replacement_is_finished(base, shots)
     assert_same(images(store.load(tiny_generator(), "t")), old)
     leftmod.train("t", shots, generator, steps=3, overwrite=True)
     assert not torch.equal(images(store.load(tiny_generator(), "t")), old)
+
+
+def test_a_run_that_diverges_leaves_its_last_good_adapter(base, shots, monkeypatch):
+    losses = Fast.losses
+
+    def diverging(recipe, real, index):
+        return {
+            k: v * (torch.nan if index == 3 else 1) for k, v in losses(recipe, real, index).items()
+        }
+
+    monkeypatch.setattr(Fast, "losses", diverging)
+    with pytest.raises(FloatingPointError, match="last-good"):
+        leftmod.train("t", shots, base, steps=6, checkpoint_every=2)
+    assert leftmod.AdapterStore("adapters").tasks() == []
+    kept = images(leftmod.load_adapter(tiny_generator(), "adapters/_runs/t/last-good"))
+    assert kept.isfinite().all()
+    assert not torch.equal(kept, images(tiny_generator()))
+
+
+def test_twins_are_found_for_shots_that_line_up_with_the_base_in_either_polarity():
+    generator = leftmod.load_generator("portraits")
+    sketches, neon, manga = (
+        Twins(generator, leftmod.load_images(TASKS[task], 64), 128)
+        for task in ("sketches", "neon", "manga")
+    )
+    assert (sketches.polarity, neon.polarity) == (1, -1)
+    assert sketches.likeness > 0.5
+    assert manga.likeness < 0.1
 
 
 def test_a_base_without_a_discriminator_trains_and_says_so(base, shots, caplog):

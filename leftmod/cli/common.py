@@ -13,6 +13,7 @@ from leftmod.settings import RunSettings
 from leftmod.store import DEFAULT_STORE
 
 PATH = click.Path(path_type=Path)
+FOLDER = click.Path(path_type=Path, file_okay=False)
 store_option = click.option(
     "--store", type=PATH, default=DEFAULT_STORE, show_default=True, help="The folder of adapters."
 )

@@ -44,9 +44,12 @@ def compare(
     Example: leftmod compare --task sketches --task sunglasses --out comparison.png
     """
     adapters = AdapterStore(store)
-    blends = {each: tasks.blend_of([each], adapters) for each in arguments or adapters.tasks()}
-    if not blends:
+    if not (arguments or adapters.tasks()):
         raise ValueError(f"{store} holds no tasks. Run leftmod-train, or pass another --store.")
+    blends = {each: tasks.blend_of([each], adapters) for each in arguments or adapters.tasks()}
+    if base is None and len({adapters.base_of(t) for b in blends.values() for t in b}) > 1:
+        bases = ", ".join(f"{t} ({adapters.base_of(t)})" for b in blends.values() for t in b)
+        raise ValueError(f"These tasks have different bases: {bases}. Choose some with --task.")
     if not out.suffix:
         raise ValueError(f"--out names one picture. Pass a file name, such as {out / 'grid.png'}.")
     common.require_absent([out], overwrite)

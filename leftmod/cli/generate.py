@@ -22,7 +22,7 @@ from leftmod.store import AdapterStore
 @click.option("--count", type=click.IntRange(1), default=16, show_default=True, help="How many.")
 @tasks.seed_option
 @tasks.truncation_option
-@click.option("--out", type=common.PATH, required=True, help="The folder to write to.")
+@click.option("--out", type=common.FOLDER, required=True, help="The folder to write to.")
 @common.store_option
 @common.overwrite_option
 @common.json_option

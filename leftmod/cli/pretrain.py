@@ -6,13 +6,14 @@ from typing import Any
 import click
 
 import leftmod
+from leftmod.builtin import BASES
 from leftmod.cli import common
 from leftmod.settings import PretrainSettings
 
 
 @click.command(cls=common.Command)
 @click.option("--data", type=common.PATH, required=True, help="A folder of many pictures.")
-@click.option("--out", type=common.PATH, required=True, help="The new base's folder.")
+@click.option("--out", type=common.FOLDER, required=True, help="The new base's folder.")
 @click.option(
     "--traits",
     type=common.PATH,
@@ -26,7 +27,8 @@ def pretrain(as_json: bool, **options: Any) -> None:
     Example: leftmod pretrain --data faces/ --out my-base --steps 20000
     """
     out = leftmod.pretrain(**options)
-    following = shlex.join(["leftmod-train", "--task", "sketches", "--base", str(out)])
+    source = f"./{out}" if str(out) in BASES else str(out)
+    following = shlex.join(["leftmod-train", "--task", "sketches", "--base", source])
     common.report(
         as_json,
         {"base": out, "runs": out / "runs", "next": following},

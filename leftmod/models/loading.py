@@ -37,4 +37,6 @@ def _locate(source: str | Path) -> tuple[ModuleType, Path]:
             f"{path} is an adapter, not a base. Open its base, then add it with load_adapter, "
             "or with --task."
         )
+    if path.suffix == ".safetensors" and path.with_name(folder.CONFIG_NAME).exists():
+        raise ValueError(f"{path} is one part of a base. Pass its folder, {path.parent}.")
     return (folder if path.is_dir() else rosinality), path

@@ -58,13 +58,16 @@ class Cells(nn.Module):
             for value, bounds in cells.items():
                 for axis, (lower, upper) in enumerate(bounds, first):
                     low[value, axis], high[value, axis] = lower, upper
+        if not self.axes:
+            raise ValueError("All images have the same traits. Leave --traits out.")
         self.register_buffer("low", low)
         self.register_buffer("high", high)
 
     def forward(self, traits: Tensor) -> Tensor:
         """Draw a latent [batch, z_dim] from inside each row's cells."""
         low, high = self.low[traits].amax(1), self.high[traits].amin(1)
-        z = torch.special.ndtri(low.lerp(high, torch.rand_like(low)).clamp(1e-6, 1 - 1e-6))
+        quantiles = low.lerp(high, torch.rand_like(low)).clamp(1e-6, 1 - 1e-6)
+        z = 2**0.5 * torch.erfinv(2 * quantiles - 1)
         # The mapping scales a latent to unit mean square. The free axes take up the slack, so
         # that the scaling moves no latent out of its cell.
         used, free = z[:, : self.axes], z[:, self.axes :]

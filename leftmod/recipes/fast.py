@@ -22,8 +22,9 @@ from leftmod.recipes.twins import Twins, shrunk
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
 
-RATE, MAPPING_RATE, TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.02, 0.0003, 0.05, 0.002, 0.02
-TWIN_WEIGHT, LINE_WEIGHT, R1_WEIGHT = 200, 2.0, 1.0
+RATE, TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.016, 0.05, 0.002, 0.02
+MAPPING_RATE = 2e-5  # Any faster, and some seeds turn into other figures.
+TWIN_WEIGHT, LINE_WEIGHT, R1_WEIGHT = 200, 2.5, 1.0
 FLAT = 0.003  # A window whose variance is below this has no line in it.
 MAX_CANDIDATES = 512
 
@@ -93,7 +94,7 @@ def line_loss(images: Tensor, guides: Tensor) -> Tensor:
     It asks for lines in the same places, and leaves their colour and contrast free.
     """
     a, b = (shrunk(x.float()).mean(1, keepdim=True) for x in (images, guides))
-    moments = torch.cat([a, b, a * a, b * b, a * b], dim=1)
-    a, b, aa, bb, ab = F.avg_pool2d(moments, 7, 2, 3, count_include_pad=False).unbind(1)
+    moments = F.pad(torch.cat([a, b, a * a, b * b, a * b], dim=1), (3, 3, 3, 3), mode="replicate")
+    a, b, aa, bb, ab = F.avg_pool2d(moments, 7, stride=2).unbind(1)
     spreads = (aa - a * a + FLAT) * (bb - b * b + FLAT)
     return 1 - ((ab - a * b + FLAT) * spreads.rsqrt()).mean()

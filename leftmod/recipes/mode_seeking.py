@@ -2,6 +2,8 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 
 def mode_seeking_loss(
@@ -11,18 +13,25 @@ def mode_seeking_loss(
 
     `clusters` [n] holds each sample's nearest real image. With no two alike, the loss is zero.
     """
-    members = [(clusters == cluster).nonzero()[:, 0] for cluster in clusters.unique()]
-    groups = [group for group in members if len(group) > 1]
-    if not groups:
+    first, second = (clusters[:, None] == clusters).triu(1).nonzero().T
+    if not len(first):
         return w.new_zeros(())
-    order, sizes = torch.cat(groups), [len(group) for group in groups]
+    # One row for each pair, so that a matrix product takes all the differences.
+    pairs = (F.one_hot(first, len(z)) - F.one_hot(second, len(z))).float()
 
     def gaps(x: Tensor) -> Tensor:
-        """The mean absolute difference of each pair within a cluster."""
-        rows = x.movedim(1, -1).flatten(1)[order].float()  # Feature maps lie channels-last.
-        return torch.cat([torch.pdist(group, p=1) for group in rows.split(sizes)]) / rows.shape[1]
+        """The mean absolute difference of each pair."""
+        rows = x.movedim(1, -1).flatten(1).float()  # Feature maps lie channels-last.
+        # There may be 120 pairs. Take a few at a time, and recompute them for the gradient.
+        parts = pairs.split(len(z))
+        return torch.cat([checkpoint(_mean_gap, part, rows, use_reentrant=False) for part in parts])
 
     style_gaps = gaps(w)
     feature_gaps = torch.stack([gaps(each) for each in features]).mean(0)
     ratios = style_gaps / gaps(z) + (feature_gaps + gaps(images)) / style_gaps
-    return 1 / (ratios.sum() / len(groups) + 1e-5)
+    return 1 / (ratios.sum() / len(clusters[first].unique()) + 1e-5)
+
+
+def _mean_gap(pairs: Tensor, rows: Tensor) -> Tensor:
+    with torch.autocast(rows.device.type, enabled=False):
+        return (pairs @ rows).abs().mean(1)

@@ -19,7 +19,7 @@ MIXING = 0.9
 R1_WEIGHT = 10
 PATH_WEIGHT, PATH_EVERY, PATH_DECAY = 2, 4, 0.01
 ANCHORS, ANCHOR_SPREAD, ANCHOR_EVERY = 10, 0.1, 4
-MODE_SAMPLES_PER_IMAGE = 4
+MODE_SAMPLES = 16  # In every pass, however the batch is split: fewer would seldom form pairs.
 MAX_CLUSTERS = 16  # Among many more, two samples would seldom share a cluster.
 
 
@@ -66,11 +66,12 @@ class Paper(FewShot):
         def fool(batch: list[Tensor]) -> Losses:
             with frozen(judge):
                 loss = gan.generator_loss(judge(self.draw(len(batch[0]), anchored)))
-            return {"g": loss, "modes": self.seek_modes(MODE_SAMPLES_PER_IMAGE * len(batch[0]))}
+            return {"g": loss, "modes": self.seek_modes()}
 
         def smooth_generator(batch: list[Tensor]) -> Losses:
             lengths = self.path_lengths(max(1, len(batch[0]) // 2))
-            self.mean_path_length.lerp_(step.mean_over_processes(lengths.mean()), PATH_DECAY)
+            mean = step.mean_over_processes(lengths.mean())
+            self.mean_path_length.lerp_(mean, PATH_DECAY / len(step.passes))
             penalty = (lengths - self.mean_path_length).square().mean()
             return {"path": PATH_WEIGHT * PATH_EVERY * penalty}
 
@@ -87,8 +88,8 @@ class Paper(FewShot):
         z = self.anchors[torch.randint(ANCHORS, (count,), device=self.anchors.device)]
         return self.generator(z + ANCHOR_SPREAD * torch.randn_like(z))
 
-    def seek_modes(self, count: int) -> Tensor:
-        z = gan.draw_latents(self.generator, count)
+    def seek_modes(self) -> Tensor:
+        z = gan.draw_latents(self.generator, MODE_SAMPLES)
         w = self.generator.mapping(z)
         features: list[Tensor] = []
         images = self.generator.synthesis(w, features)

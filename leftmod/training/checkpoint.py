@@ -66,7 +66,7 @@ class Checkpoint:
             tensor.copy_(state["tensors"][name])
         for optimizer, saved in zip(self.recipe.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
-        if state["scaler"]:
+        if state["scaler"]:  # Empty unless the run was in fp16.
             self.scaler.load_state_dict(state["scaler"])
         return int(state["steps_done"])
 

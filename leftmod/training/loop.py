@@ -39,7 +39,8 @@ def fit(
     """Train a recipe's networks in place, resuming from the checkpoint in `folder` if there is one.
 
     `identity` describes the run in plain values. A checkpoint with another identity is refused,
-    or with `overwrite`, replaced.
+    or with `overwrite`, replaced. A run that diverges raises FloatingPointError, and leaves the
+    networks as they were at its last checkpoint, if it has one.
     """
     accelerator = Accelerator(
         cpu=processes().device.type == "cpu", log_with="tensorboard", project_dir=folder
@@ -91,6 +92,10 @@ def fit(
                     checkpoint.save(done)
                     with average.applied(), torch.no_grad(), computing_in(dtype, device):
                         _draw(recipe.samples(), folder / "samples" / f"{done:06}.png")
+    except FloatingPointError:
+        if checkpoint.restore(overwrite=True):
+            average.swap()
+        raise
     finally:
         for tracker in accelerator.trackers:  # `end_training` would also end the process group.
             tracker.finish()
@@ -141,6 +146,7 @@ def _checked_losses(step: Step, checkpoint: Checkpoint) -> dict[str, float]:
     if not (sums.isfinite().all() and (step.scaler.is_enabled() or values.isfinite().all())):
         raise FloatingPointError(
             f"Training diverged: a loss or a weight is not finite at step {step.index + 1}. "
-            "Nothing that was saved has changed. Try another --seed, or --precision fp32."
+            "Nothing that was saved has changed. "
+            "Run again with --overwrite, and another --seed or --precision fp32."
         )
     return dict(zip(step.losses, values.tolist(), strict=True))

@@ -1,7 +1,6 @@
 """The generator: a mapping from latents to styles, and a synthesis network that they modulate."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
@@ -120,13 +119,11 @@ class Synthesis(nn.Module):
 
         Each 3x3 convolution's output is appended to `features`, if given.
         """
-        return self._draw(0, self._start(w), None, self._per_slot(w), features)
-
-    def features(self, w: Tensor) -> Iterator[Tensor]:
-        """Yield each 3x3 convolution's output. Nothing is computed beyond the last one taken."""
-        x = self._start(w)
-        for conv, style in zip(self.convs, self._per_slot(w).unbind(1), strict=False):
-            yield (x := conv(x, style))
+        x = channels_last(self.constant.expand(len(w), -1, -1, -1))
+        if torch.is_autocast_enabled(w.device.type):
+            x = x.to(torch.get_autocast_dtype(w.device.type))
+        per_slot = w if w.ndim == 3 else w[:, None].expand(-1, self.slots, -1)
+        return self._draw(0, x, None, per_slot, features)
 
     def _draw(
         self, first: int, x: Tensor, image: Tensor | None, w: Tensor, features: list[Tensor] | None
@@ -146,15 +143,6 @@ class Synthesis(nn.Module):
                 with torch.autocast(w.device.type, enabled=False):
                     image = rgb if image is None else upsample(image) + rgb
         return cast(Tensor, image)
-
-    def _start(self, w: Tensor) -> Tensor:
-        x = channels_last(self.constant.expand(len(w), -1, -1, -1))
-        if torch.is_autocast_enabled(w.device.type):
-            return x.to(torch.get_autocast_dtype(w.device.type))
-        return x
-
-    def _per_slot(self, w: Tensor) -> Tensor:
-        return w if w.ndim == 3 else w[:, None].expand(-1, self.slots, -1)
 
 
 class Generator(nn.Module):
