@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 MAX_SEED = 2**32 - 1
-DEFAULT_STEPS = {"fast": 400, "paper": 3000}
+DEFAULT_STEPS = {"fast": 500, "paper": 3000}
 
 
 def setting(

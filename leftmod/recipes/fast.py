@@ -1,9 +1,10 @@
 """The default recipe. It needs no downloaded network, and one generator pass a step.
 
-Three pulls act on the adapter:
+Four pulls act on the adapter:
 - Patches: a discriminator judges free samples patch by patch, at three scales.
 - Twins: each shot is redrawn from the style of the base's sample that is most like it.
 - Lines: free samples keep their lines where the base's samples have them.
+- Palette: free samples use only the shots' colours.
 
 Where shots and twins line up, redrawing teaches the change directly, and it takes the lead. Where
 they do not, it would only teach a blur, and the lines hold the figure while the patches restyle it.
@@ -11,21 +12,20 @@ they do not, it would only teach a blur, and the lines hold the figure while the
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from leftmod.adapters import disable_adapter
 from leftmod.models.patches import PatchDiscriminator, paper_tap
 from leftmod.models.stylegan2 import Discriminator, Generator
 from leftmod.recipes import gan
 from leftmod.recipes.few_shot import FewShot
-from leftmod.recipes.twins import Twins, shrunk
+from leftmod.recipes.restyling import line_loss, palette_loss
+from leftmod.recipes.twins import Twins
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
 
-RATE, TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.016, 0.05, 0.002, 0.02
-MAPPING_RATE = 2e-5  # Any faster, and some seeds turn into other figures.
-TWIN_WEIGHT, LINE_WEIGHT, R1_WEIGHT = 200, 2.5, 1.0
-FLAT = 0.003  # A window whose variance is below this has no line in it.
+RATE, TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.014, 0.05, 0.002, 0.02
+MAPPING_RATE = 1e-4  # Much faster, and some seeds turn into other figures.
+TWIN_WEIGHT, LINE_WEIGHT, PALETTE_WEIGHT, R1_WEIGHT = 200, 3, 5, 1
 MAX_CANDIDATES = 512
 
 
@@ -77,6 +77,7 @@ class Fast(FewShot):
         losses["g"] = (1 - likeness) * losses["g"]
         losses["twins"] = TWIN_WEIGHT * likeness**3 * self.twins.loss(drawn, shots)
         losses["lines"] = LINE_WEIGHT * (1 - likeness) * line_loss(fake, self.twins.polarity * base)
+        losses["palette"] = PALETTE_WEIGHT * palette_loss(fake, self.twins.shots)
         if index % gan.R1_EVERY == 0:
             losses["r1"] = R1_WEIGHT * gan.R1_EVERY * gan.r1_penalty(self.patches, real)
         return losses
@@ -86,15 +87,3 @@ class Fast(FewShot):
 
     def pace(self, progress: float) -> float:
         return min(1.0, 2 * (1 - progress))
-
-
-def line_loss(images: Tensor, guides: Tensor) -> Tensor:
-    """One minus the local correlation of two batches' brightness: SSIM's structure term.
-
-    It asks for lines in the same places, and leaves their colour and contrast free.
-    """
-    a, b = (shrunk(x.float()).mean(1, keepdim=True) for x in (images, guides))
-    moments = F.pad(torch.cat([a, b, a * a, b * b, a * b], dim=1), (3, 3, 3, 3), mode="replicate")
-    a, b, aa, bb, ab = F.avg_pool2d(moments, 7, stride=2).unbind(1)
-    spreads = (aa - a * a + FLAT) * (bb - b * b + FLAT)
-    return 1 - ((ab - a * b + FLAT) * spreads.rsqrt()).mean()

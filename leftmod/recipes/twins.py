@@ -7,10 +7,10 @@ from torch.nn import functional as F
 from leftmod.images import to_float
 from leftmod.models.stylegan2 import Generator
 from leftmod.recipes.gan import draw_latents
+from leftmod.recipes.restyling import shrunk
 
 MAX_TWINS = 64
 STYLE_SAMPLES = 1024
-COMPARED_AT = 64  # Pixels a side.
 INVERSION_MARGIN = 0.1
 JITTER = 0.15
 DRIFT_WEIGHT = 0.02
@@ -65,11 +65,6 @@ def _match(shots: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
     """Return each shot's nearest sample by shape, and the mean correlation of the pairs' lines."""
     best = (_shape(shots) @ _shape(samples).T).argmax(1)
     return best, F.cosine_similarity(_lines(shots), _lines(samples[best])).mean()
-
-
-def shrunk(images: Tensor) -> Tensor:
-    """Return images at the size at which lines are compared, whatever the base's size."""
-    return F.adaptive_avg_pool2d(images, min(images.shape[2], COMPARED_AT))
 
 
 def _shape(images: Tensor) -> Tensor:

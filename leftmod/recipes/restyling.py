@@ -1,0 +1,46 @@
+"""Losses that hold a figure's shape while its style changes. Images are [n, 3, h, w] in [-1, 1]."""
+
+import einops
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+COMPARED_AT = 64  # Pixels a side.
+FLAT = 0.003  # A window whose variance is below this has no line in it.
+MASS_SHARE = 0.25
+PALETTE_SIZE, PALETTE_PROBES = 1024, 2048
+
+
+def shrunk(images: Tensor) -> Tensor:
+    """Return images at the size at which they are compared, whatever the base's size."""
+    return F.adaptive_avg_pool2d(images.float(), min(images.shape[2], COMPARED_AT))
+
+
+def line_loss(images: Tensor, guides: Tensor) -> Tensor:
+    """Ask for strokes, and masses such as hair, where the guides have them, in any contrast."""
+    pair = torch.cat([shrunk(x).mean(1, keepdim=True) for x in (images, guides)], dim=1)
+    strokes, masses = _correlation(pair), _correlation(F.avg_pool2d(pair, 4))
+    return 1 - strokes.lerp(masses, MASS_SHARE)
+
+
+def palette_loss(images: Tensor, shots: Tensor) -> Tensor:
+    """The mean distance from a pixel's colour to the nearest one in the shots, both sampled."""
+    pixels, palette = _some_pixels(images, PALETTE_PROBES), _some_pixels(shots, PALETTE_SIZE)
+    nearest = palette[torch.cdist(pixels.detach(), palette).argmin(1)]
+    return (pixels - nearest).abs().mean()
+
+
+def _correlation(pair: Tensor) -> Tensor:
+    """The mean correlation of two channels within 7x7 windows: SSIM's structure term."""
+    a, b = pair.split(1, dim=1)
+    moments = F.pad(torch.cat([a, b, a * a, b * b, a * b], dim=1), (3, 3, 3, 3), mode="replicate")
+    a, b, aa, bb, ab = F.avg_pool2d(moments, 7, stride=2).unbind(1)
+    spreads = (aa - a * a + FLAT) * (bb - b * b + FLAT)
+    return ((ab - a * b + FLAT) * spreads.rsqrt()).mean()
+
+
+def _some_pixels(images: Tensor, count: int) -> Tensor:
+    pixels = einops.rearrange(images, "n c h w -> (n h w) c")
+    return pixels.index_select(
+        0, torch.randint(len(pixels), (count,), device=images.device)
+    ).float()
