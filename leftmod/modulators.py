@@ -63,12 +63,15 @@ class Modulator(nn.Module):
     storage, and taking it out again, loses nothing.
     """
 
+    unit: Tensor
     scaled_factor: str
     serial = 0  # Its task's place among the model's tasks, in order of arrival.
 
     def __init__(self, design: Design, unit: float) -> None:
         super().__init__()
-        self.design, self.unit = design, unit
+        self.design = design
+        # A buffer, so that it follows the factors into a state dict, or to other processes.
+        self.register_buffer("unit", torch.tensor(unit))
 
     def factors(self) -> dict[str, Tensor]:
         """Return copies of the factors, as they stand in the paper's formulas."""
@@ -82,8 +85,9 @@ class Modulator(nn.Module):
         for name, parameter in self.named_parameters():
             parameter.copy_(factors[name].to(parameter) / self._unit_of(name))
 
-    def _unit_of(self, name: str) -> float:
-        return self.unit if name == self.scaled_factor else 1.0
+    def _unit_of(self, name: str) -> Tensor | float:
+        # A copy, since DistributedDataParallel rewrites buffers that a gradient may still need.
+        return self.unit.clone() if name == self.scaled_factor else 1.0
 
 
 class BiasModulator(Modulator):
@@ -99,7 +103,7 @@ class BiasModulator(Modulator):
 
     def forward(self, bias: Tensor) -> Tensor:
         bias = bias * self.b_mul
-        return bias.add(self.b_add, alpha=self.unit) if self.design.additive else bias
+        return bias + self._unit_of("b_add") * self.b_add if self.design.additive else bias
 
 
 class MatrixModulator(Modulator):
@@ -119,9 +123,8 @@ class MatrixModulator(Modulator):
     def forward(self, weight: Tensor) -> Tensor:
         weight = (weight.T if self.transposed else weight) * (self.m_out @ self.m_in.T)
         if self.design.additive:
-            weight = torch.addmm(
-                weight, self.a_out.to(weight), self.a_in.T.to(weight), alpha=self.unit
-            )
+            a_out = self._unit_of("a_out") * self.a_out
+            weight = torch.addmm(weight, a_out.to(weight), self.a_in.T.to(weight))
         return weight.T if self.transposed else weight
 
 
@@ -159,7 +162,7 @@ class KernelModulator(Modulator):
         gamma = torch.einsum(f"gis,sgok->{stored}", self.m_in.view(groups, -1, rank), inner)
         result = weight.reshape(gamma.shape) * gamma
         if self.design.additive:
-            offset = (self.unit * self.a2_in @ self.a2_inst.T).unflatten(0, (groups, -1))
+            offset = (self._unit_of("a2_in") * self.a2_in @ self.a2_inst.T).unflatten(0, (groups, -1))
             result += offset.unsqueeze(stored.index("o"))
         return result.reshape(weight.shape)
 

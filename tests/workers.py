@@ -21,12 +21,14 @@ def assert_ranks_agree(tensors):
 
 def switch_task_under_ddp():
     distributed.init_process_group("gloo")
-    model = leftmod.wrap(leftmod.wrap(nn.Linear(3, 3), task="a"), task="b")
+    model = nn.Linear(3, 3)
+    model.weight.data *= 1 + 9 * distributed.get_rank()  # Bases differ until DDP is built.
+    leftmod.wrap(leftmod.wrap(model, task="a"), task="b")
     parallel = nn.parallel.DistributedDataParallel(model)
     x = torch.randn(4, 3) + distributed.get_rank()
     optimizer = torch.optim.SGD(parallel.parameters(), 0.1)
     for _ in range(2):
-        parallel(x).square().mean().backward()
+        (parallel(x) * parallel(x)).mean().backward()
         optimizer.step()
     assert_ranks_agree(leftmod.adapter_state_dict(parallel))
     leftmod.set_adapter(parallel, "a")

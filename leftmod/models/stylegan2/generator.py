@@ -67,7 +67,8 @@ class StyledConv(nn.Module):
         else:
             # Scaling the features lets a batch share one ordinary convolution.
             x = self._convolve(x * style.to(x.dtype), weight)
-            x = torch.addcmul(bias[:, None, None], x, scale.to(x.dtype))
+            # Only a gradient needs the unscaled features. Without one, spare the memory.
+            x = (x.mul if x.requires_grad else x.mul_)(scale.to(x.dtype)).add_(bias[:, None, None])
         if self.noise_strength is not None:
             noise = torch.randn_like(x[:, :1]) if self.training else self.stored_noise
             x.add_((noise * (self.noise_strength * ACTIVATION_GAIN)).to(x.dtype))

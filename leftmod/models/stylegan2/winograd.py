@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-TILES_AT_ONCE = 128  # Enough for efficient products, and few enough to stay in the cache.
+TILES_AT_ONCE = 256  # Enough for efficient products, and few enough to stay in the cache.
 _INPUT = (
     (4, 0, -5, 0, 1, 0),
     (0, -4, -4, 1, 1, 0),
@@ -50,10 +50,12 @@ def _winograd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     kernels = (to_kernels @ taps).view(36, outputs, inputs).mT
     columns = width // 4
     rows = math.gcd(height // 4, max(1, TILES_AT_ONCE // columns))  # Of tiles, in one stripe.
-    # Every stripe reuses these: fresh memory would cost as much as the arithmetic.
-    tiles, spread = x.new_empty(2, 36, rows * columns * inputs)
-    products = x.new_empty(36, rows * columns, outputs)
-    pixels = x.new_empty(16, rows * columns * outputs)
+    # Every stage of every stripe takes turns in two buffers: fresh memory is slow to touch.
+    count = rows * columns
+    even, odd = (x.new_empty(36 * count * max(inputs, outputs)) for _ in range(2))
+    tiles, spread = (buffer[: 36 * count * inputs].view(36, -1) for buffer in (even, odd))
+    products = even[: 36 * count * outputs].view(36, count, outputs)
+    pixels = odd[: 16 * count * outputs].view(16, -1)
 
     result = x.new_empty(batch, height, width, outputs)
     for image, out in zip(x.permute(0, 2, 3, 1), result, strict=True):
