@@ -34,7 +34,7 @@ def save(name: str, blocks: dict[str, Tensor]) -> None:
 def real_avatars(count: int, size: int) -> Tensor:
     seeds = (f"docs/{number}" for number in range(count))
     pictures = [render("open-peeps", seed, portrait(random.Random(seed)), size) for seed in seeds]
-    return to_float(torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2))
+    return to_float(torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2))
 
 
 @click.command(help=__doc__)

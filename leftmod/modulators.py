@@ -162,7 +162,9 @@ class KernelModulator(Modulator):
         gamma = torch.einsum(f"gis,sgok->{stored}", self.m_in.view(groups, -1, rank), inner)
         result = weight.reshape(gamma.shape) * gamma
         if self.design.additive:
-            offset = (self._unit_of("a2_in") * self.a2_in @ self.a2_inst.T).unflatten(0, (groups, -1))
+            offset = (self._unit_of("a2_in") * self.a2_in @ self.a2_inst.T).unflatten(
+                0, (groups, -1)
+            )
             result += offset.unsqueeze(stored.index("o"))
         return result.reshape(weight.shape)
 

@@ -1,0 +1,31 @@
+"""What a release wrote must keep opening. `formats/1` was made with the settings below."""
+
+import shutil
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+import leftmod
+from leftmod.digest import digest
+
+OLD = Path(__file__).parent / "formats" / "1"
+RUN = {"data": OLD / "shots", "base": OLD / "base", "steps": 4, "checkpoint_every": 2}
+
+
+def test_an_old_adapter_on_an_old_base_draws_what_it_drew():
+    generator = leftmod.load_adapter(leftmod.load_generator(OLD / "base"), OLD / "adapter")
+    expected = safetensors.torch.load_file(OLD / "images.safetensors")["images"]
+    torch.testing.assert_close(leftmod.generate(generator, [0], dtype=torch.float32), expected)
+
+
+def test_an_old_checkpoint_resumes(capsys):
+    Path("adapters/_runs/old").mkdir(parents=True)
+    shutil.copy(OLD / "checkpoint.pt", "adapters/_runs/old")
+    leftmod.train("old", **RUN)
+    assert "from step 2 of 4" in capsys.readouterr().err
+
+
+def test_the_built_in_base_is_the_one_that_adapters_were_trained_on():
+    state = leftmod.load_generator("portraits").state_dict()
+    assert digest(*state.values()) == "875edffb989bd6c47c0c6fffcd62e7b4"
