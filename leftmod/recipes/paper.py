@@ -43,7 +43,15 @@ class Paper(FewShot):
         self.register_buffer("centres", self.lpips(to_float(centres)), persistent=False)
         self.register_buffer("anchors", torch.randn(ANCHORS, generator.z_dim))
         self.register_buffer("mean_path_length", torch.zeros(()))
-        factors = [p for p in generator.parameters() if p.requires_grad]
+        # The published rate is in stored units, and the mapping stores its weights 100 times
+        # larger. Ours is relative to the weights, so its additive terms are slowed to match.
+        named = generator.mapping.named_parameters()
+        slow = [p for name, p in named if name.endswith((".a_out", ".b_add"))]
+        rest = [p for p in generator.parameters() if p.requires_grad and p not in set(slow)]
+        factors = [
+            {"params": rest},
+            {"params": slow, "lr": RATE / 100 * PATH_EVERY / (PATH_EVERY + 1)},
+        ]
         self.optimizers = [
             gan.adam(factors, RATE, lazy_every=PATH_EVERY),
             gan.adam(self.patches.parameters(), RATE, lazy_every=gan.R1_EVERY),
