@@ -102,11 +102,13 @@ def _read(folder: Path) -> tuple[AdapterConfig, dict[str, Tensor]]:
             own_config = (file.metadata() or {}).get("config")
     except (SafetensorError, OSError) as error:
         raise ValueError(f"Cannot read {path} ({error}). Copy the adapter again.") from error
-    if config.checksum != _checksum(_design(config), factors) and own_config:
+    if config.checksum == _checksum(_design(config), factors):
+        return config, factors
+    if own_config:
         config = AdapterConfig.from_json(own_config, path)
-    if config.checksum != _checksum(_design(config), factors):
-        raise ValueError(f"{path} is damaged: its checksum is wrong. Copy the adapter again.")
-    return config, factors
+        if config.checksum == _checksum(_design(config), factors):
+            return config, factors
+    raise ValueError(f"{path} is damaged: its checksum is wrong. Copy the adapter again.")
 
 
 def _modulators(

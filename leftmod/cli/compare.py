@@ -44,16 +44,17 @@ def compare(
     Example: leftmod compare --task sketches --task sunglasses --out comparison.png
     """
     adapters = AdapterStore(store)
-    if not (arguments or adapters.tasks()):
-        raise ValueError(f"{store} holds no tasks. Run leftmod-train, or pass another --store.")
     blends = {each: tasks.blend_of([each], adapters) for each in arguments or adapters.tasks()}
-    if base is None and len({adapters.base_of(t) for b in blends.values() for t in b}) > 1:
-        bases = ", ".join(f"{t} ({adapters.base_of(t)})" for b in blends.values() for t in b)
-        raise ValueError(f"These tasks have different bases: {bases}. Choose some with --task.")
+    if not blends:
+        raise ValueError(f"{store} holds no tasks. Run leftmod-train, or pass another --store.")
+    bases = {task: adapters.base_of(task) for blend in blends.values() for task in blend}
+    if base is None and len(set(bases.values())) > 1:
+        listed = ", ".join(f"{task} ({source})" for task, source in bases.items())
+        raise ValueError(f"These tasks have different bases: {listed}. Choose some with --task.")
     if not out.suffix:
         raise ValueError(f"--out names one picture. Pass a file name, such as {out / 'grid.png'}.")
     common.require_absent([out], overwrite)
-    generator = tasks.generator_with((t for b in blends.values() for t in b), base, adapters)
+    generator = tasks.generator_with(bases, base, adapters)
 
     from tqdm import tqdm
 

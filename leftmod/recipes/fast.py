@@ -1,4 +1,4 @@
-"""The default recipe. It needs no downloaded network, and one generator pass a step.
+"""The default recipe. It needs no downloaded network.
 
 Four pulls act on the adapter:
 - Patches: a discriminator judges free samples patch by patch, at three scales.

@@ -48,10 +48,7 @@ class Paper(FewShot):
         named = generator.mapping.named_parameters()
         slow = [p for name, p in named if name.endswith((".a_out", ".b_add"))]
         rest = [p for p in generator.parameters() if p.requires_grad and p not in set(slow)]
-        factors = [
-            {"params": rest},
-            {"params": slow, "lr": RATE / 100 * PATH_EVERY / (PATH_EVERY + 1)},
-        ]
+        factors = [{"params": rest}, {"params": slow, "lr": RATE / 100}]
         self.optimizers = [
             gan.adam(factors, RATE, lazy_every=PATH_EVERY),
             gan.adam(self.patches.parameters(), RATE, lazy_every=gan.R1_EVERY),
