@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from leftmod.adapter_files import load_adapter as load_adapter
     from leftmod.adapter_files import save_adapter as save_adapter
+    from leftmod.adapter_loading import load_adapter as load_adapter
     from leftmod.adapters import adapter_state_dict as adapter_state_dict
     from leftmod.adapters import delete_adapter as delete_adapter
     from leftmod.adapters import disable_adapter as disable_adapter
@@ -17,28 +17,44 @@ if TYPE_CHECKING:
     from leftmod.adapters import summary as summary
     from leftmod.adapters import unwrap as unwrap
     from leftmod.adapters import wrap as wrap
+    from leftmod.backbones import register_backbone as register_backbone
+    from leftmod.backbones.base import Backbone as Backbone
+    from leftmod.exporting import export as export
     from leftmod.few_shot import train as train
     from leftmod.images import load_images as load_images
+    from leftmod.loading import load_discriminator as load_discriminator
+    from leftmod.loading import load_generator as load_generator
     from leftmod.merging import merge as merge
-    from leftmod.models.loading import load_discriminator as load_discriminator
-    from leftmod.models.loading import load_generator as load_generator
+    from leftmod.models.readers.source import Source as Source
+    from leftmod.morphing import morph as morph
     from leftmod.pretraining import pretrain as pretrain
+    from leftmod.projection import project as project
     from leftmod.sampling import generate as generate
+    from leftmod.sharing import pull as pull
+    from leftmod.sharing import push_to_hub as push_to_hub
     from leftmod.store import AdapterStore as AdapterStore
 
 _HOMES = {
     "AdapterStore": "store",
+    "Backbone": "backbones.base",
+    "Source": "models.readers.source",
     "adapter_state_dict": "adapters",
     "delete_adapter": "adapters",
     "disable_adapter": "adapters",
+    "export": "exporting",
     "generate": "sampling",
     "list_adapters": "adapters",
-    "load_adapter": "adapter_files",
-    "load_discriminator": "models.loading",
-    "load_generator": "models.loading",
+    "load_adapter": "adapter_loading",
+    "load_discriminator": "loading",
+    "load_generator": "loading",
     "load_images": "images",
     "merge": "merging",
+    "morph": "morphing",
     "pretrain": "pretraining",
+    "project": "projection",
+    "pull": "sharing",
+    "push_to_hub": "sharing",
+    "register_backbone": "backbones",
     "save_adapter": "adapter_files",
     "set_adapter": "adapters",
     "summary": "adapters",

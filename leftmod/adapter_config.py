@@ -1,13 +1,21 @@
 """`adapter_config.json`, which can be read without torch."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self, get_origin, get_type_hints
+from typing import Any, BinaryIO, Self, get_origin, get_type_hints
+
+from leftmod.files import DamagedError
 
 CONFIG_NAME = "adapter_config.json"
 WEIGHTS_NAME = "adapter_model.safetensors"
 FORMAT = 1
+MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors.
+
+
+class ForeignAdapterError(ValueError):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,19 +37,42 @@ class AdapterConfig:
     def from_json(cls, text: str | bytes, path: Path) -> Self:
         try:
             entries = json.loads(text)
+            if "peft_type" in entries:
+                raise ForeignAdapterError(f"{path} is a PEFT adapter's. Open it with PEFT.")
             if entries["format"] <= FORMAT:
                 for name, hint in get_type_hints(cls).items():
                     if not isinstance(entries[name], get_origin(hint) or hint):
                         raise TypeError(f"{name} has the wrong type")
                 return cls(**entries)
+        except ForeignAdapterError:
+            raise
         except (ValueError, TypeError, KeyError) as error:
-            raise ValueError(
+            raise DamagedError(
                 f"{path} is damaged, or is not a leftmod adapter's ({error!r}). Copy it again."
             ) from error
         raise ValueError(f"{path} was written by a newer leftmod. Upgrade leftmod to open it.")
 
     @classmethod
+    def from_weights(cls, file: BinaryIO, path: Path) -> Self:
+        """Read the copy in the header of the safetensors file."""
+        length = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
+        try:
+            text = json.loads(file.read(length))["__metadata__"]["config"]
+        except (ValueError, TypeError, KeyError) as error:
+            raise DamagedError(f"{path} is damaged. Copy the adapter again.") from error
+        return cls.from_json(text, path)
+
+    @classmethod
     def read(cls, folder: Path) -> Self:
+        """Return the config of the weights that are there, which a crash can leave newer."""
+        config, path = cls.read_json(folder), folder / WEIGHTS_NAME
+        with suppress(DamagedError, FileNotFoundError), path.open("rb") as file:
+            if (own := cls.from_weights(file, path)).checksum != config.checksum:
+                return own
+        return config
+
+    @classmethod
+    def read_json(cls, folder: Path) -> Self:
         path = folder / CONFIG_NAME
         if not path.is_file():
             raise FileNotFoundError(

@@ -1,22 +1,122 @@
-"""One adapter as a folder of two files."""
+"""One adapter, apart from any model, and as a folder of two files."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from leftmod.adapter_config import CONFIG_NAME, WEIGHTS_NAME, AdapterConfig
-from leftmod.adapters import Model, adapter_state_dict, bare, chosen_task, install, modulators_of
+from leftmod.adapters import adapted_part, adapter_state_dict, chosen_task, install, modulators_of
 from leftmod.digest import digest
-from leftmod.files import write_atomically
-from leftmod.fingerprint import fingerprint, first_difference
-from leftmod.modulators import Design, Modulator
+from leftmod.files import DamagedError, write_atomically
+from leftmod.fingerprint import Fingerprint, fingerprint, first_difference
+from leftmod.modulators import Design, Notes
 from leftmod.origin import base_name
 from leftmod.targets import Target, find_targets
+
+
+@dataclass
+class Adapter:
+    config: AdapterConfig
+    factors: dict[str, Tensor]
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, task: str | None, training: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Copy a model's task. A record of its training lasts until its factors change."""
+        model = adapted_part(model)
+        task = chosen_task(model, task)
+        factors = {key: f.cpu().contiguous() for key, f in adapter_state_dict(model, task).items()}
+        if broken := [key for key, factor in factors.items() if not factor.isfinite().all()]:
+            raise ValueError(f"The task {task!r} has diverged ({broken[0]} is not finite).")
+        first = next(iter(modulators_of(model, task).values()))
+        checksum, notes = _checksum(first.design.activation, factors), first.notes
+        if training is not None or notes.checksum != checksum:
+            notes.checksum, notes.training = checksum, dict(training or {})
+        config = AdapterConfig(
+            task=task,
+            **asdict(first.design),
+            base=base_name(model),
+            training=notes.training,
+            checksum=checksum,
+            fingerprint=fingerprint(model),
+        )
+        return cls(config, factors)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        configs, path = [AdapterConfig.read_json(folder)], folder / WEIGHTS_NAME
+        try:
+            content = path.read_bytes()  # Once, since another process may replace the file.
+            factors = safetensors.torch.load(content)
+        except (SafetensorError, OSError) as error:
+            raise DamagedError(f"Cannot read {path} ({error}). Copy the adapter again.") from error
+        with suppress(DamagedError):
+            configs.append(AdapterConfig.from_weights(BytesIO(content), path))
+        for config in configs:
+            if config.checksum == _checksum(config.activation, factors):
+                return cls(config, factors)
+        raise DamagedError(f"{path} is damaged: its checksum is wrong. Copy the adapter again.")
+
+    def write(self, folder: Path) -> None:
+        """The weights carry their own config too, so a crash between the writes mixes nothing."""
+        config = self.config.to_json()
+        weights = safetensors.torch.save(self.factors, {"config": config})
+        write_atomically(folder / WEIGHTS_NAME, weights)
+        write_atomically(folder / CONFIG_NAME, config.encode())
+
+
+class Host:
+    """A model that is about to take adapters. It is examined once, however many there are."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.part = model, adapted_part(model)
+
+    @cached_property
+    def targets(self) -> dict[str, Target]:
+        return {target.key: target for target in find_targets(self.part)}
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint(self.part)
+
+    def add(
+        self, adapter: Adapter, label: object, task: str | None, trainable: bool, check_base: bool
+    ) -> None:
+        """Activate an adapter that is sound and fits, or change nothing. Errors call it `label`."""
+        config, name = adapter.config, base_name(self.part)
+        design = Design(config.rank, config.additive, config.activation)
+        by_tensor: dict[str, dict[str, Tensor]] = {}
+        for full_key, factor in adapter.factors.items():
+            key, _, leaf = full_key.rpartition(".")
+            by_tensor.setdefault(key, {})[leaf] = factor
+
+        modulators = []
+        for key, saved in by_tensor.items():
+            try:
+                modulator = self.targets[key].modulator(design, saved)
+            except (KeyError, ValueError) as error:
+                raise ValueError(
+                    f"The adapter {label} was made for {config.base!r}, and does not fit {key} "
+                    f"of this model, {name!r}. Load it onto its own base."
+                ) from error
+            modulators.append((self.targets[key], modulator.requires_grad_(trainable)))
+        if check_base and (odd := first_difference(config.fingerprint, self.fingerprint)):
+            raise ValueError(
+                f"The adapter {label} was trained on {config.base!r}, and this model, {name!r}, "
+                f"has other weights (such as {odd}). Load that base. "
+                "In Python, check_base=False transfers an adapter on purpose."
+            )
+        notes = Notes(checksum=config.checksum, training=config.training)
+        install(self.model, config.task if task is None else task, modulators, notes)
 
 
 def save_adapter(
@@ -31,103 +131,14 @@ def save_adapter(
 
     `training` holds plain values to record about how it was trained.
     """
-    folder, model = Path(folder).expanduser(), bare(model)
-    task = chosen_task(model, task)
+    folder = Path(folder).expanduser()
     if (folder / CONFIG_NAME).exists() and not overwrite:
         raise FileExistsError(f"{folder} holds an adapter. Pass overwrite=True to replace it.")
-    factors = {key: f.cpu().contiguous() for key, f in adapter_state_dict(model, task).items()}
-    if broken := [key for key, factor in factors.items() if not factor.isfinite().all()]:
-        raise ValueError(f"The task {task!r} has diverged ({broken[0]} is not finite). Not saved.")
-    design = next(iter(modulators_of(model, task).values())).design
-    config = AdapterConfig(
-        task=task,
-        **asdict(design),
-        base=base_name(model),
-        training=dict(training or {}),
-        checksum=_checksum(design, factors),
-        fingerprint=fingerprint(model),
-    ).to_json()
-    # The weights carry their own config too, so a crash between the two writes mixes nothing.
-    write_atomically(folder / WEIGHTS_NAME, safetensors.torch.save(factors, {"config": config}))
-    write_atomically(folder / CONFIG_NAME, config.encode())
+    Adapter.of(model, task, training).write(folder)
     return folder
 
 
-def load_adapter(
-    model: Model,
-    source: str | Path,
-    task: str | None = None,
-    *,
-    subfolder: str | None = None,
-    trainable: bool = False,
-    check_base: bool = True,
-) -> Model:
-    """Add a saved adapter to a model under the name `task` (its own by default), and activate it.
-
-    The model does not change unless the whole adapter is sound and fits. `check_base=False`
-    allows a deliberate transfer to another base with the same layers.
-    """
-    folder = Path(source).expanduser() / (subfolder or "")
-    config, factors = _read(folder)
-    base = bare(model)
-    modulators = _modulators(base, config, factors, folder)
-    if check_base and (name := first_difference(config.fingerprint, fingerprint(base))):
-        raise ValueError(
-            f"The adapter {folder} was trained on {config.base!r}, and this model, "
-            f"{base_name(base)!r}, has other weights (such as {name}). Load that base. "
-            "In Python, check_base=False transfers an adapter on purpose."
-        )
-    for _, modulator in modulators:
-        modulator.requires_grad_(trainable)
-    install(model, config.task if task is None else task, modulators)
-    return model
-
-
-def _design(config: AdapterConfig) -> Design:
-    return Design(config.rank, config.additive, config.activation)
-
-
-def _checksum(design: Design, factors: Mapping[str, Tensor]) -> str:
+def _checksum(activation: str, factors: Mapping[str, Tensor]) -> str:
     """Cover all that decides what the adapter computes."""
     keys = sorted(factors)
-    label = " ".join([design.activation, *keys])
-    return digest(*(factors[key] for key in keys), label=label)
-
-
-def _read(folder: Path) -> tuple[AdapterConfig, dict[str, Tensor]]:
-    config, path = AdapterConfig.read(folder), folder / WEIGHTS_NAME
-    try:
-        with safe_open(path, "pt") as file:
-            factors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            own_config = (file.metadata() or {}).get("config")
-    except (SafetensorError, OSError) as error:
-        raise ValueError(f"Cannot read {path} ({error}). Copy the adapter again.") from error
-    if config.checksum == _checksum(_design(config), factors):
-        return config, factors
-    if own_config:
-        config = AdapterConfig.from_json(own_config, path)
-        if config.checksum == _checksum(_design(config), factors):
-            return config, factors
-    raise ValueError(f"{path} is damaged: its checksum is wrong. Copy the adapter again.")
-
-
-def _modulators(
-    model: nn.Module, config: AdapterConfig, factors: dict[str, Tensor], folder: Path
-) -> list[tuple[Target, Modulator]]:
-    design = _design(config)
-    targets = {target.key: target for target in find_targets(model)}
-    by_tensor: dict[str, dict[str, Tensor]] = {}
-    for full_key, factor in factors.items():
-        key, _, name = full_key.rpartition(".")
-        by_tensor.setdefault(key, {})[name] = factor
-
-    modulators = []
-    for key, saved in by_tensor.items():
-        try:
-            modulators.append((targets[key], targets[key].modulator(design, saved)))
-        except (KeyError, ValueError) as error:
-            raise ValueError(
-                f"The adapter {folder} was made for {config.base!r}, and does not fit {key} "
-                f"of this model, {base_name(model)!r}. Load it onto its own base."
-            ) from error
-    return modulators
+    return digest(*(factors[key] for key in keys), label=" ".join([activation, *keys]))

@@ -6,6 +6,7 @@ A model's adapters live in its layers alone, so they follow it through copies, p
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from typing import TypeVar
 
@@ -14,11 +15,13 @@ from torch import Tensor, nn
 
 from leftmod.freezing import freeze, thaw
 from leftmod.injection import attach, detach, switches_of
-from leftmod.modulators import Design, Modulator
+from leftmod.modulators import Design, Modulator, Notes
 from leftmod.switch import Switch
 from leftmod.targets import Patterns, Target, find_targets
 
 Model = TypeVar("Model", bound=nn.Module)
+Blend = str | Mapping[str, float] | None
+Resolutions = Mapping[str, tuple[int, int]] | None
 
 
 def wrap(
@@ -37,26 +40,30 @@ def wrap(
     patterns on module names. Call it again to add another task.
     """
     design = Design(int(rank) if isinstance(rank, Integral) else rank, bool(additive), activation)
-    targets = find_targets(bare(model), include, exclude)
-    install(model, task, [(target, target.modulator(design)) for target in targets])
+    targets = find_targets(adapted_part(model), include, exclude)
+    install(model, task, [(target, target.modulator(design)) for target in targets], Notes())
     return model
 
 
-def install(model: nn.Module, task: str, modulators: list[tuple[Target, Modulator]]) -> None:
+def install(
+    model: nn.Module, task: str, modulators: list[tuple[Target, Modulator]], notes: Notes
+) -> None:
     """Put a task's finished modulators in place and activate them."""
     if not isinstance(task, str) or not task.strip():
         raise ValueError(f"A task's name must be some text, not {task!r}.")
-    if task in list_adapters(model):
+    switches = _switches(model)
+    if any(task in switch.tasks for switch in switches):
         raise ValueError(
             f"This model already has a task {task!r}. "
             f"Choose another name, or call delete_adapter(model, {task!r}) first."
         )
     freeze(model)
-    serial = 1 + max(_serials(model).values(), default=0)
+    newest = (next(reversed(switch.tasks.values())) for switch in switches)
+    notes.serial = 1 + max((entry.notes.serial for entry in newest), default=0)
     for target, modulator in modulators:
         layer, name = target.holders[0]
         switch = switches_of(layer).get(name, Switch())
-        switch.tasks[task], modulator.serial = modulator, serial
+        switch.tasks[task], modulator.notes = modulator, notes
         for layer, name in target.holders:
             attach(layer, name, switch)
     set_adapter(model, task)
@@ -64,28 +71,64 @@ def install(model: nn.Module, task: str, modulators: list[tuple[Target, Modulato
 
 def copy_adapter(source: nn.Module, model: nn.Module, task: str) -> None:
     """Give `model` a task that a copy of it has, and activate it."""
-    targets = {target.key: target for target in find_targets(model)}
+    targets = {target.key: target for target in find_targets(adapted_part(model))}
     pairs = [(targets[key], modulator) for key, modulator in modulators_of(source, task).items()]
-    install(model, task, [(t, t.modulator(m.design, m.factors())) for t, m in pairs])
+    copies = [(target, target.modulator(m.design, m.factors())) for target, m in pairs]
+    install(model, task, copies, replace(pairs[0][1].notes))
 
 
-def set_adapter(model: nn.Module, task: str | Mapping[str, float] | None) -> None:
-    """Activate a task, the base (None), or a blend: W + sum of weight * (W_task - W)."""
-    blend = {task: 1.0} if isinstance(task, str) else {t: float(w) for t, w in (task or {}).items()}
-    switches = _switches(model)
+def set_adapter(model: nn.Module, task: Blend, *, resolutions: Resolutions = None) -> None:
+    """Activate a task, the base (None), or a blend: W + sum of weight * (W_task - W).
+
+    `resolutions` confines tasks to the layers of some sizes: `{"neon": (32, 64)}`, ends included.
+    """
+    blend, switches = as_weights(task), _switches(model)
     for name, weight in blend.items():
         _require(model, switches, name)
         if not math.isfinite(weight):
             raise ValueError(f"The weight of {name!r} must be a finite number, not {weight}.")
+    barred = _out_of_range(model, blend, resolutions) if resolutions else set()
     for switch in switches:
-        switch.activate(blend)
+        switch.activate({t: weight for t, weight in blend.items() if (switch, t) not in barred})
+
+
+def as_weights(task: Blend) -> dict[str, float]:
+    return {task: 1.0} if isinstance(task, str) else {t: float(w) for t, w in (task or {}).items()}
+
+
+def _out_of_range(
+    model: nn.Module, blend: Mapping[str, float], resolutions: Mapping[str, tuple[int, int]]
+) -> set[tuple[Switch, str]]:
+    resolution_of = getattr(bare(model), "resolution_of", None)
+    if resolution_of is None:
+        raise ValueError(
+            f"A {type(bare(model)).__name__} does not tell its layers' resolutions. Give it a "
+            "method `resolution_of(name)`, from a tensor's name to pixels."
+        )
+    sides = {switch: resolution_of(key) for key, _, _, switch in adapted_tensors(model)}
+    barred = set()
+    for task, (low, high) in resolutions.items():
+        if task not in blend:
+            raise ValueError(f"`resolutions` names {task!r}, which is not in the blend.")
+        own = sorted({side for switch, side in sides.items() if task in switch.tasks})
+        if not any(low <= side <= high for side in own):
+            raise ValueError(f"{task!r} has no layer of {low} to {high} px. Its sizes are {own}.")
+        barred |= {(switch, task) for switch, side in sides.items() if not low <= side <= high}
+    return barred
 
 
 @contextmanager
 def disable_adapter(model: nn.Module) -> Iterator[None]:
     """Run the base inside the block."""
+    with activating(model, None):
+        yield
+
+
+@contextmanager
+def activating(model: nn.Module, task: Blend, resolutions: Resolutions = None) -> Iterator[None]:
+    """Run a task or a blend inside the block, and then what was active before."""
     blends = {switch: switch.blend for switch in _switches(model)}
-    set_adapter(model, None)
+    set_adapter(model, task, resolutions=resolutions)
     try:
         yield
     finally:
@@ -113,7 +156,7 @@ def holding_weights(model: nn.Module) -> Iterator[None]:
 
 def list_adapters(model: nn.Module) -> list[str]:
     """Return the tasks' names, oldest first."""
-    serials = _serials(model)
+    serials = {t: m.notes.serial for switch in _switches(model) for t, m in switch.tasks.items()}
     return sorted(serials, key=serials.__getitem__)
 
 
@@ -168,15 +211,26 @@ def summary(model: nn.Module) -> str:
 
 def bare(model: nn.Module) -> nn.Module:
     """Look through torch's parallel and compiled wrappers, whose names are not the model's."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            f"A {type(model).__name__} is not a torch module. Of a diffusers pipeline, pass "
+            "`pipeline.unet`. To open a file or a repo, call leftmod.load_generator."
+        )
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return bare(model.module)
     inner = model._modules.get("_orig_mod")
     return model if inner is None else bare(inner)
 
 
+def adapted_part(model: nn.Module) -> nn.Module:
+    """Return the module that takes adapters. A model can name a child, as `adapted_part`."""
+    model = bare(model)
+    return bare(model.get_submodule(getattr(type(model), "adapted_part", "")))
+
+
 def adapted_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Switch]]:
     """Yield the key, the layer, the attribute's name and the switch of each adapted tensor."""
-    for path, layer in bare(model).named_modules():
+    for path, layer in adapted_part(model).named_modules():
         for name, switch in switches_of(layer).items():
             yield f"{path}.{name}".removeprefix("."), layer, name, switch
 
@@ -185,7 +239,7 @@ def modulators_of(model: nn.Module, task: str) -> dict[str, Modulator]:
     keys: dict[Switch, str] = {}
     for key, _, _, switch in adapted_tensors(model):
         keys.setdefault(switch, key)
-    return {key: switch.tasks[task] for switch, key in keys.items() if task in switch.tasks}
+    return {key: switch.modulator(task) for switch, key in keys.items() if task in switch.tasks}
 
 
 def chosen_task(model: nn.Module, task: str | None) -> str:
@@ -200,10 +254,6 @@ def chosen_task(model: nn.Module, task: str | None) -> str:
 
 def _switches(model: nn.Module) -> list[Switch]:
     return [module for module in model.modules() if isinstance(module, Switch)]
-
-
-def _serials(model: nn.Module) -> dict[str, int]:
-    return {task: m.serial for switch in _switches(model) for task, m in switch.tasks.items()}
 
 
 def _active(model: nn.Module) -> set[str]:

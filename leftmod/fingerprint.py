@@ -4,6 +4,8 @@ A hash would refuse the same base in another dtype. So each parameter is summed 
 two fixed projections, which rounding barely moves and other training moves by about the norm.
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 
@@ -32,13 +34,15 @@ def first_difference(saved: Fingerprint, actual: Fingerprint) -> str | None:
 
 
 def _sketch(parameter: Tensor) -> list[float]:
-    matrix = torch.atleast_2d(parameter.detach()).flatten(1).cpu().double()
+    matrix = torch.atleast_2d(parameter.detach()).flatten(1).cpu().float()
     rows, columns = map(_signs, matrix.shape)
-    numbers = [matrix.norm(), *((matrix @ columns) * rows).sum(0)]
+    with torch.autocast("cpu", enabled=False):
+        numbers = [matrix.norm(), *((matrix @ columns) * rows).sum(0)]
     return [float(f"{number:.5g}") for number in numbers]
 
 
+@cache
 def _signs(length: int) -> Tensor:
     """Two columns of scattered signs, from integer arithmetic that no release can change."""
-    index = torch.arange(1, 2 * length + 1) % 65521
-    return (index**3 * 7919 % 65521 % 2 * 2 - 1).view(length, 2).double()
+    index = torch.arange(1, 2 * length + 1, device="cpu") % 65521
+    return (index**3 * 7919 % 65521 % 2 * 2 - 1).view(length, 2).float()

@@ -44,13 +44,14 @@ def find_images(folder: str | Path) -> list[Path]:
     raise ValueError(f"{folder} holds no images. Put pictures in it, such as PNG or JPEG files.")
 
 
-def read_images(paths: Sequence[Path], size: int) -> Tensor:
-    """Read pictures as uint8 [n, 3, size, size]."""
-    if size < 1:
+def read_images(paths: Sequence[Path], size: int | tuple[int, int]) -> Tensor:
+    """Read pictures as uint8 [n, 3, size, size], or at a size of (height, width)."""
+    height, width = size if isinstance(size, tuple) else (size, size)
+    if min(height, width) < 1:
         raise ValueError(f"The image size must be 1 or more, not {size}.")
-    pixels = np.empty((len(paths), size, size, 3), np.uint8)
+    pixels = np.empty((len(paths), height, width, 3), np.uint8)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for index, image in enumerate(pool.map(partial(_read, size=size), paths)):
+        for index, image in enumerate(pool.map(partial(_read, size=(width, height)), paths)):
             pixels[index] = np.asarray(image)
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
@@ -90,12 +91,12 @@ def _is_image(path: Path) -> bool:
     return True
 
 
-def _read(path: Path, size: int) -> Image.Image:
+def _read(path: Path, size: tuple[int, int]) -> Image.Image:
     try:
         with Image.open(path, formats=_formats()) as image:
-            image.draft(None, (2 * size, 2 * size))  # JPEG can skip detail that would be lost.
+            image.draft(None, (2 * max(size),) * 2)  # JPEG can skip detail that would be lost.
             ImageOps.exif_transpose(image, in_place=True)
-            return ImageOps.fit(_as_shown(image), (size, size), Image.Resampling.LANCZOS)
+            return ImageOps.fit(_as_shown(image), size, Image.Resampling.LANCZOS)
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise ValueError(
             f"Cannot read the image {path} ({error}). Save it again as PNG or JPEG, or remove it."

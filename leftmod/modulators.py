@@ -7,13 +7,16 @@ they differ from the first step on, and rank r is really rank r.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 MAX_RANK = 256
+ADDITIVE = (".b_add", ".a_out", ".a2_in")  # The name endings of the factors that scale a sum.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "identity": lambda x: x,
@@ -44,7 +47,7 @@ class Design:
             )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Layout:
     """How a stored weight maps onto a layer's channels. A matrix has no kernel `positions`."""
 
@@ -53,6 +56,15 @@ class Layout:
     positions: int | None = None
     groups: int = 1
     transposed: bool = False  # The inputs come first in storage.
+
+
+@dataclass
+class Notes:
+    """What all modulators of one task know about it."""
+
+    serial: int = 0  # Its place among the model's tasks, in order of arrival.
+    training: dict[str, Any] = field(default_factory=dict)
+    checksum: str = ""  # Of the factors that `training` describes.
 
 
 class Modulator(nn.Module):
@@ -65,13 +77,30 @@ class Modulator(nn.Module):
 
     unit: Tensor
     scaled_factor: str
-    serial = 0  # Its task's place among the model's tasks, in order of arrival.
 
-    def __init__(self, design: Design, unit: float) -> None:
+    def __init__(
+        self, layout: Layout, design: Design, unit: Tensor, values: Mapping[str, Tensor]
+    ) -> None:
+        """It is frozen, unless `values` are trainable parameters."""
         super().__init__()
-        self.design = design
+        self.layout, self.design, self.notes = layout, design, Notes()
         # A buffer, so that it follows the factors into a state dict, or to other processes.
-        self.register_buffer("unit", torch.tensor(unit))
+        self.register_buffer("unit", unit)
+        self._parameters |= {
+            name: value if isinstance(value, nn.Parameter) else nn.Parameter(value, False)
+            for name, value in values.items()
+        }
+
+    @staticmethod
+    def start(layout: Layout, design: Design) -> dict[str, Tensor]:
+        """Return the factors of a modulator that changes nothing."""
+        raise NotImplementedError
+
+    @classmethod
+    @cache
+    def shapes(cls, layout: Layout, design: Design) -> dict[str, torch.Size]:
+        with torch.random.fork_rng([]):
+            return {name: factor.shape for name, factor in cls.start(layout, design).items()}
 
     def factors(self) -> dict[str, Tensor]:
         """Return copies of the factors, as they stand in the paper's formulas."""
@@ -93,13 +122,14 @@ class Modulator(nn.Module):
 class BiasModulator(Modulator):
     """b * b_mul + b_add"""
 
+    b_mul: Tensor
+    b_add: Tensor
     scaled_factor = "b_add"
 
-    def __init__(self, layout: Layout, design: Design, unit: float) -> None:
-        super().__init__(design, unit)
-        self.b_mul = nn.Parameter(torch.ones(layout.outputs))
-        if design.additive:
-            self.b_add = nn.Parameter(torch.zeros(layout.outputs))
+    @staticmethod
+    def start(layout: Layout, design: Design) -> dict[str, Tensor]:
+        factors = {"b_mul": torch.ones(layout.outputs)}
+        return factors | {"b_add": torch.zeros(layout.outputs)} if design.additive else factors
 
     def forward(self, bias: Tensor) -> Tensor:
         bias = bias * self.b_mul
@@ -109,23 +139,29 @@ class BiasModulator(Modulator):
 class MatrixModulator(Modulator):
     """W * (m_out m_in^T) + a_out a_in^T"""
 
+    m_out: Tensor
+    m_in: Tensor
+    a_out: Tensor
+    a_in: Tensor
     scaled_factor = "a_out"
 
-    def __init__(self, layout: Layout, design: Design, unit: float) -> None:
-        super().__init__(design, unit)
-        self.transposed = layout.transposed
-        self.m_out = _ones_first(torch.zeros(layout.outputs, design.rank))
-        self.m_in = _ones_first(_random(layout.inputs, design.rank))
+    @staticmethod
+    def start(layout: Layout, design: Design) -> dict[str, Tensor]:
+        factors = {
+            "m_out": _ones_first(torch.zeros(layout.outputs, design.rank)),
+            "m_in": _ones_first(_random(layout.inputs, design.rank)),
+        }
         if design.additive:
-            self.a_out = nn.Parameter(torch.zeros(layout.outputs, design.rank))
-            self.a_in = nn.Parameter(_random(layout.inputs, design.rank))
+            factors["a_out"] = torch.zeros(layout.outputs, design.rank)
+            factors["a_in"] = _random(layout.inputs, design.rank)
+        return factors
 
     def forward(self, weight: Tensor) -> Tensor:
-        weight = (weight.T if self.transposed else weight) * (self.m_out @ self.m_in.T)
+        weight = (weight.T if self.layout.transposed else weight) * (self.m_out @ self.m_in.T)
         if self.design.additive:
             a_out = self._unit_of("a_out") * self.a_out
             weight = torch.addmm(weight, a_out.to(weight), self.a_in.T.to(weight))
-        return weight.T if self.transposed else weight
+        return weight.T if self.layout.transposed else weight
 
 
 class KernelModulator(Modulator):
@@ -134,23 +170,30 @@ class KernelModulator(Modulator):
     where a2 = a2_in a2_inst^T, and k runs over the kernel's positions.
     """
 
+    m_out: Tensor
+    m_inst: Tensor
+    m_in: Tensor
+    a1_out: Tensor
+    a1_inst: Tensor
+    a2_in: Tensor
+    a2_inst: Tensor
     scaled_factor = "a2_in"
 
-    def __init__(self, layout: Layout, design: Design, unit: float) -> None:
-        super().__init__(design, unit)
-        self.layout = layout
+    @staticmethod
+    def start(layout: Layout, design: Design) -> dict[str, Tensor]:
         rank, positions = design.rank, layout.positions or 1
-        self.m_out = _ones_first(_random(layout.outputs, rank))
+        m_out = _ones_first(_random(layout.outputs, rank))
         m_inst = torch.randn(rank, rank, positions) / 2
         m_inst[0], m_inst[:, 0] = 0, 1  # Slice 0 is all ones. The rest lie around one, alive.
-        self.m_inst = nn.Parameter(m_inst)
-        self.m_in = _ones_first(torch.zeros(layout.inputs, rank))
-        self.m_in.data /= ACTIVATIONS[design.activation](torch.ones(layout.inputs, 1))
+        m_in = _ones_first(torch.zeros(layout.inputs, rank))
+        m_in /= ACTIVATIONS[design.activation](torch.ones(layout.inputs, 1))
+        factors = {"m_out": m_out, "m_inst": m_inst, "m_in": m_in}
         if design.additive:
-            self.a1_out = nn.Parameter(torch.zeros(layout.outputs, rank))
-            self.a1_inst = nn.Parameter(_random(positions, rank))
-            self.a2_in = nn.Parameter(torch.zeros(layout.inputs, rank))
-            self.a2_inst = nn.Parameter(_random(positions, rank))
+            factors["a1_out"] = torch.zeros(layout.outputs, rank)
+            factors["a1_inst"] = _random(positions, rank)
+            factors["a2_in"] = torch.zeros(layout.inputs, rank)
+            factors["a2_inst"] = _random(positions, rank)
+        return factors
 
     def forward(self, weight: Tensor) -> Tensor:
         groups, rank = self.layout.groups, self.design.rank
@@ -183,6 +226,6 @@ def _random(rows: int, rank: int) -> Tensor:
     return F.normalize(torch.randn(rows, rank), dim=0) * math.sqrt(rows / rank)
 
 
-def _ones_first(columns: Tensor) -> nn.Parameter:
+def _ones_first(columns: Tensor) -> Tensor:
     columns[:, 0] = 1
-    return nn.Parameter(columns)
+    return columns

@@ -1,19 +1,24 @@
 """Where a loaded model came from, so that its adapters can name their base."""
 
-from pathlib import Path
+from __future__ import annotations
 
-from torch import nn
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _ATTRIBUTE = "_leftmod_origin"
 
 
 def record_origin(model: nn.Module, source: str) -> None:
-    """`source` is a built-in base's name or an absolute path."""
+    """`source` is a base's name, a repo's id or an absolute path."""
     vars(model)[_ATTRIBUTE] = source
 
 
 def forget_origin(model: nn.Module) -> None:
-    vars(model).pop(_ATTRIBUTE, None)
+    for module in model.modules():
+        vars(module).pop(_ATTRIBUTE, None)
 
 
 def origin_of(model: nn.Module) -> str | None:
@@ -22,5 +27,8 @@ def origin_of(model: nn.Module) -> str | None:
 
 def base_name(model: nn.Module) -> str:
     """Return a name that is fit to share: it has no folders in it."""
-    origin = origin_of(model)
-    return Path(origin).name if origin else type(model).__name__
+    return shared_name(origin_of(model) or type(model).__name__)
+
+
+def shared_name(origin: str) -> str:
+    return Path(origin).name if Path(origin).is_absolute() else origin

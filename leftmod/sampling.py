@@ -10,14 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leftmod.adapters import bare, holding_weights
+from leftmod.adapters import holding_weights
 from leftmod.devices import computing_in, fastest_dtype
+from leftmod.models.view import GeneratorView
 from leftmod.modes import evaluating
 from leftmod.settings import MAX_SEED
 
 # Pixels in a batch.
 _CPU_PIXELS = 256 * 256
 _GPU_PIXELS = 32 * 256 * 256
+Labels = int | Sequence[int] | Tensor | None
 
 
 def generate(
@@ -26,44 +28,42 @@ def generate(
     *,
     dtype: torch.dtype | None = None,
     truncation: float = 1.0,
-    labels: int | Sequence[int] | Tensor | None = None,
+    labels: Labels = None,
+    steps: int | None = None,
     batch_size: int | None = None,
 ) -> Tensor:
     """Return one image per seed, as float32 [n, 3, h, w] in [-1, 1] on the CPU.
 
     `dtype` is the precision to compute in, by default the fastest that the device has natively.
-    `labels` is a class index for all images or for each. The generator runs in eval mode.
+    `labels` is a class index for all images or for each, by default the seed modulo the classes.
+    `steps` is a diffusion model's number of sampling steps. The generator runs in eval mode.
     """
-    batches = generate_batches(
-        generator, seeds, dtype=dtype, truncation=truncation, labels=labels, batch_size=batch_size
-    )
-    return torch.cat(list(batches))
+    options = {"truncation": truncation, "steps": steps}
+    return torch.cat(list(generate_batches(generator, seeds, dtype, labels, batch_size, **options)))
 
 
 def generate_batches(
     generator: nn.Module,
     seeds: Iterable[int],
-    *,
     dtype: torch.dtype | None = None,
-    truncation: float = 1.0,
-    labels: int | Sequence[int] | Tensor | None = None,
+    labels: Labels = None,
     batch_size: int | None = None,
+    **options: Any,
 ) -> Iterator[Tensor]:
     """Yield `generate`'s images a batch at a time, so that memory does not grow with the count."""
-    seeds, model = _checked(seeds), bare(generator)
-    z_dim, resolution = getattr(model, "z_dim", None), getattr(model, "resolution", 256)
-    if z_dim is None:
-        raise ValueError(f"Set `z_dim`, the size of a latent, on this {type(model).__name__}.")
-    weight = next(model.parameters())
+    seeds, view = _checked(seeds), GeneratorView(generator)
+    weight = view.weight
     if batch_size is None:
-        batch_size = max(8, (_CPU_PIXELS if weight.is_cpu else _GPU_PIXELS) // resolution**2)
+        batch_size = max(8, (_CPU_PIXELS if weight.is_cpu else _GPU_PIXELS) // math.prod(view.size))
     if batch_size < 1:
         raise ValueError(f"The batch size must be 1 or more, not {batch_size}.")
-    if not math.isfinite(truncation):
+    if not math.isfinite(truncation := options.pop("truncation", 1)):
         raise ValueError(f"The truncation must be a number, such as 0.7, not {truncation}.")
-    if labels is not None:
-        labels = torch.as_tensor(labels, device=weight.device).expand(len(seeds))
-    options: dict[str, Any] = {} if truncation == 1 else {"truncation": truncation}
+    options |= {"truncation": None if truncation == 1 else truncation}
+    options |= {"labels": (labels := _labels(view, seeds, labels))}
+    options = {name: value for name, value in options.items() if value is not None}
+    for name in options:
+        view.require(name)
     with evaluating(generator), holding_weights(generator):
         for start in range(0, len(seeds), batch_size):
             batch = slice(start, start + batch_size)
@@ -73,7 +73,7 @@ def generate_batches(
                 torch.no_grad(),
                 computing_in(dtype or fastest_dtype(weight.device), weight.device),
             ):
-                images = generator(latents(seeds[batch], z_dim).to(weight), **options)
+                images = view.images(_latents_for(view, seeds[batch]).to(weight), **options)
             yield images.to("cpu", torch.float32).clamp(-1, 1).contiguous()
 
 
@@ -81,6 +81,22 @@ def latents(seeds: Iterable[int], z_dim: int) -> Tensor:
     """Return [n, z_dim]: for each seed, the latent that NVIDIA's StyleGAN2 tools give it."""
     rows = [np.random.RandomState(seed).randn(z_dim) for seed in seeds]
     return torch.from_numpy(np.stack(rows)).float()
+
+
+def _latents_for(view: GeneratorView, seeds: list[int]) -> Tensor:
+    own = getattr(view.model, "seeded_latents", None)
+    return own(seeds) if own else latents(seeds, view.z_dim)
+
+
+def _labels(view: GeneratorView, seeds: list[int], labels: Labels) -> Tensor | None:
+    if labels is None and not view.classes:
+        return None
+    given = torch.tensor(seeds) % view.classes if labels is None else torch.as_tensor(labels)
+    if given.numel() not in (1, len(seeds)) or given.ndim > 1 or given.is_floating_point():
+        raise ValueError(f"Pass one class index, or one for each of the {len(seeds)} seeds.")
+    if view.classes and not 0 <= given.min() <= given.max() < view.classes:
+        raise ValueError(f"This generator's labels run from 0 to {view.classes - 1}.")
+    return given.to(view.weight.device, torch.long).expand(len(seeds))
 
 
 def _checked(seeds: Iterable[int]) -> list[int]:

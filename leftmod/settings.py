@@ -9,6 +9,10 @@ from typing import Any
 
 MAX_SEED = 2**32 - 1
 DEFAULT_STEPS = {"fast": 500, "paper": 3000}
+DIFFUSION_STEPS = {"fast": 300, "paper": 1000}
+SAMPLING_STEPS = 20
+PROJECTION_STEPS = 200
+DEFAULT_AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 
 
 def setting(
@@ -61,12 +65,13 @@ class RunSettings:
 class TrainSettings(RunSettings):
     recipe: str = setting(
         "fast",
-        "paper is the published method, and downloads VGG-16.",
+        "paper is the published method. On a GAN, it downloads VGG-16.",
         choices=tuple(DEFAULT_STEPS),
     )
     steps: int | None = setting(
         None,
-        f"Training steps. [default: {', '.join(f'{n} for {r}' for r, n in DEFAULT_STEPS.items())}]",
+        "Training steps. [default: {fast} for fast and {paper} for paper".format(**DEFAULT_STEPS)
+        + ", or {fast} and {paper} on a diffusion base]".format(**DIFFUSION_STEPS),
         least=1,
     )
     rank: int = setting(1, "Rank of each LeFT factor.", least=1)
@@ -76,13 +81,13 @@ class TrainSettings(RunSettings):
         "Inside the conv modulators: relu, identity, sigmoid, tanh, leaky_relu, gelu or silu.",
     )
     flip: bool | None = setting(
-        None, "Mirror half of the training images. [default: only for the paper recipe]"
+        None, "Mirror half of the training images. [default: except for the fast recipe on a GAN]"
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(RunSettings):
-    arch: str = setting("stylegan2", "The architecture.", choices=("stylegan2",))
+    arch: str = setting("stylegan2", "stylegan2, styleswin, ldm, ddpm, or a plug-in's backbone.")
     size: int = setting(64, "Pixels a side: a power of two.", least=8, most=1024)
     width: int = setting(24, "Channels at full size. They double with each halving.", least=2)
     max_width: int = setting(128, "The most channels that a layer has.", least=2)
@@ -90,12 +95,30 @@ class PretrainSettings(RunSettings):
     w_dim: int = setting(256, "Size of a style.", least=1)
     mapping_depth: int = setting(5, "Layers in the mapping.", least=2)
     batch_size: int = setting(16, "Images per step, across all devices.", least=1)
-    steps: int = setting(2000, "Adversarial steps.", least=1)
+    steps: int = setting(2000, "Adversarial or denoising steps.", least=1)
     warm_up_steps: int = setting(
         12_000, "With --traits: steps of the generator's warm-up.", least=1
+    )
+    traits: str | None = setting(
+        None,
+        "A CSV file of each picture's traits, which gives a GAN a head start.",
+        affects_result=False,  # Its content does, and its path does not.
+    )
+    autoencoder: str | None = setting(
+        None,
+        f"For ldm: a diffusers autoencoder's folder or repo. [default: {DEFAULT_AUTOENCODER}]",
+        affects_result=False,
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.size.bit_count() != 1:
             raise ValueError(f"The size must be a power of two, such as 64, not {self.size}.")
+        if self.autoencoder and self.arch in ("stylegan2", "styleswin", "ddpm"):
+            raise ValueError(f"{self.arch} has no autoencoder. Pass --arch ldm, or leave it out.")
+
+    def widths(self, narrowest: int, multiple: int = 1) -> tuple[int, ...]:
+        """Return the channels at 4, 8, 16... pixels, rounded up to a multiple."""
+        levels = reversed(range(self.size.bit_length() - 2))
+        widths = (min(narrowest << level, self.max_width) for level in levels)
+        return tuple(math.ceil(width / multiple) * multiple for width in widths)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from leftmod.adapter_config import CONFIG_NAME, AdapterConfig
-from leftmod.files import write_atomically
+from leftmod.adapter_config import CONFIG_NAME, WEIGHTS_NAME, AdapterConfig
+from leftmod.files import remove_scratch, write_atomically
+from leftmod.origin import origin_of, shared_name
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from leftmod.adapter_files import Adapter
     from leftmod.adapters import Model
 
 DEFAULT_STORE = "adapters"
@@ -24,8 +27,20 @@ MAX_NAME_BYTES = 200
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^[._]|[. ]$')
 
 
+def folder_name(task: str) -> str:
+    """Return a task's name as one harmless part of a path."""
+    name = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", task)
+    if not task.strip() or len(name.encode()) > MAX_NAME_BYTES:
+        raise ValueError(f"A task's name must take 1 to {MAX_NAME_BYTES} bytes, unlike {task!r}.")
+    return name
+
+
 class AdapterStore:
-    """`<task>/` holds what can be shared, and `_runs/<task>/` what belongs to this machine."""
+    """`<task>/` holds what can be shared, and `_runs/<task>/` what belongs to this machine.
+
+    Any number of processes can use one store. Writers of one task take turns, and readers never
+    wait.
+    """
 
     def __init__(self, path: str | Path = DEFAULT_STORE) -> None:
         self.path = Path(path).expanduser()
@@ -33,22 +48,25 @@ class AdapterStore:
             raise NotADirectoryError(f"The store {self.path} is a file. Pass a folder.")
 
     def tasks(self) -> list[str]:
-        return sorted(unquote(path.parent.name) for path in self.path.glob(f"*/{CONFIG_NAME}"))
+        names = (path.parent.name for path in self.path.glob(f"*/{CONFIG_NAME}"))
+        return sorted(unquote(name) for name in names if not name.startswith((".", "_")))
 
     def __contains__(self, task: str) -> bool:
         return (self.folder(task) / CONFIG_NAME).exists()
 
     def folder(self, task: str) -> Path:
-        name = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", task)
-        if not task.strip() or len(name.encode()) > MAX_NAME_BYTES:
-            raise ValueError(
-                f"A task's name must take 1 to {MAX_NAME_BYTES} bytes, unlike {task!r}."
-            )
-        return self.path / name
+        return self.path / folder_name(task)
 
     def run_folder(self, task: str) -> Path:
         """Return where the task's logs, sample grids and checkpoint go."""
-        return self.path / "_runs" / self.folder(task).name
+        return self.path / "_runs" / folder_name(task)
+
+    def picture(self, task: str) -> Path:
+        """Return where training draws its result. It shows the shots, so it is not for sharing."""
+        return self.run_folder(task) / "comparison.png"
+
+    def config(self, task: str) -> AdapterConfig:
+        return AdapterConfig.read(self._existing(task))
 
     def require_free(self, task: str) -> None:
         if task in self:
@@ -66,36 +84,85 @@ class AdapterStore:
         training: Mapping[str, Any] | None = None,
     ) -> Path:
         """Store one of a model's tasks, and return its folder."""
-        from leftmod.adapter_files import save_adapter
+        from leftmod.adapter_files import Adapter
         from leftmod.adapters import bare
-        from leftmod.origin import origin_of
 
-        if not overwrite:
-            self.require_free(task)
-        folder = save_adapter(model, self.folder(task), task, overwrite=True, training=training)
-        write_atomically(self._base_record(task), os.fsencode(origin_of(bare(model)) or ""))
+        return self.add(Adapter.of(model, task, training), task, overwrite, origin_of(bare(model)))
+
+    def add(self, adapter: Adapter, task: str, overwrite: bool, origin: str | None = None) -> Path:
+        """Store an adapter under a name, and note where its base lies."""
+        folder, record = self.folder(task), self._base_record(task)
+        with self._lock(task, "write"):
+            if not overwrite:
+                self.require_free(task)
+            remove_scratch(folder)
+            # Until the adapter has been replaced, the record must serve the old one too.
+            write_atomically(record, os.fsencode("\0".join([*_origins(record), origin or ""])))
+            adapter.write(folder)
+            if origin:
+                write_atomically(record, os.fsencode(origin))
         return folder
 
     def load(self, model: Model, task: str, *, trainable: bool = False) -> Model:
         """Add a stored task to a model, and activate it."""
-        from leftmod.adapter_files import load_adapter
+        return self.load_all(model, [task], trainable=trainable)
 
-        return load_adapter(model, self._existing(task), task, trainable=trainable)
+    def load_all(
+        self, model: Model, tasks: Iterable[str] | None = None, *, trainable: bool = False
+    ) -> Model:
+        """Add many tasks, or all, faster than one by one. The last is left active."""
+        from leftmod.adapter_files import Adapter, Host
+
+        host = Host(model)
+        for task in self.tasks() if tasks is None else tasks:
+            folder = self._existing(task)
+            host.add(Adapter.read(folder), folder, task, trainable, check_base=True)
+        return model
 
     def delete(self, task: str) -> None:
+        """Remove a task and its runs. Files that leftmod did not put in its folder stay."""
         folder = self._existing(task)
-        (folder / CONFIG_NAME).unlink()  # First, so that a crash leaves no half of a task.
-        shutil.rmtree(folder)
-        shutil.rmtree(self.run_folder(task), ignore_errors=True)
+        with self.training(task), self._lock(task, "write"):
+            if folder.is_symlink():
+                folder.unlink()
+            for name in (CONFIG_NAME, WEIGHTS_NAME):  # In this order, no half of a task is seen.
+                (folder / name).unlink(missing_ok=True)
+            remove_scratch(folder)
+            with suppress(OSError):
+                folder.rmdir()
+            shutil.rmtree(self.run_folder(task), ignore_errors=True)
 
     def base_of(self, task: str) -> str:
-        """Return where the task's base lay when it was stored here, or else the base's name."""
-        name, record = AdapterConfig.read(self._existing(task)).base, self._base_record(task)
-        return (record.exists() and os.fsdecode(record.read_bytes())) or name
+        """Return where the task's base lies, as far as the store knows, or else the base's name."""
+        name = self.config(task).base
 
-    def picture(self, task: str) -> Path:
-        """Return where training draws its result. It shows the shots, so it is not for sharing."""
-        return self.run_folder(task) / "comparison.png"
+        def records() -> Iterator[Path]:
+            yield self._base_record(task)
+            yield from self.path.glob("_runs/*/base.txt")  # A pulled task has no record of its own.
+
+        origins = (origin for record in records() for origin in _origins(record))
+        return next((origin for origin in origins if shared_name(origin) == name), name)
+
+    @contextmanager
+    def training(self, task: str) -> Iterator[None]:
+        """Keep the task's run folder to this process, or raise if another has it."""
+        lock = self._lock(task, "train")
+        try:
+            lock.acquire(blocking=False)
+        except TimeoutError:
+            raise BlockingIOError(
+                f"Another process is training {task!r} in {self.path}. Wait for it, or stop it."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _lock(self, task: str, purpose: str) -> Any:
+        """Return a lock that the operating system frees when its process dies."""
+        from filelock import FileLock
+
+        return FileLock(self.path / "_runs" / ".locks" / f"{folder_name(task)}.{purpose}")
 
     def _base_record(self, task: str) -> Path:
         return self.run_folder(task) / "base.txt"
@@ -108,3 +175,9 @@ class AdapterStore:
                 + (f"It holds: {names}." if names else "Train it first, or pass another --store.")
             )
         return self.folder(task)
+
+
+def _origins(record: Path) -> list[str]:
+    with suppress(FileNotFoundError):
+        return [origin for origin in os.fsdecode(record.read_bytes()).split("\0") if origin]
+    return []

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from leftmod.modulators import Modulator
+from leftmod.packing import Packed
 
 _synchronised: WeakKeyDictionary[nn.Module, set[Tensor]] = WeakKeyDictionary()
 
@@ -22,19 +23,39 @@ class Switch(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.tasks: dict[str, Modulator] = {}
+        self.tasks: dict[str, Modulator | Packed] = {}
         self.blend: dict[str, float] = {}
         self.active = nn.ModuleList()
         self.strengths: Tensor | None = None  # None for one task at full strength.
         self.held: Tensor | None = None  # See `adapters.holding_weights`.
 
     def activate(self, blend: Mapping[str, float]) -> None:
+        leaving = [task for task in self.blend if task in self.tasks and task not in blend]
         self.blend = {task: weight for task, weight in blend.items() if task in self.tasks}
-        self.active = nn.ModuleList(self.tasks[task] for task in self.blend)
+        modulators = {task: self.modulator(task) for task in self.blend}
+        self.tasks |= modulators
+        self.active = nn.ModuleList(modulators.values())
+        for task in leaving:
+            self._pack(task)
         weights = list(self.blend.values())
         with torch.inference_mode(False):
             self.strengths = None if weights in ([], [1]) else torch.tensor(weights, device="cpu")
         self.held = None
+
+    def modulator(self, task: str) -> Modulator:
+        """Return a task's modulator, or a copy if the task is frozen and not active."""
+        entry = self.tasks[task]
+        return entry.unpack() if isinstance(entry, Packed) else entry
+
+    def _pack(self, task: str) -> None:
+        modulator = self.modulator(task)
+        if any(p.requires_grad or p.is_meta for p in modulator.parameters()):
+            return  # In training, or offloaded by hooks on this very module.
+        watched = WeakValueDictionary[str, Tensor](modulator.named_parameters())
+        self.tasks[task] = packed = Packed.of(modulator)
+        del modulator
+        if kept := dict(watched):  # Held elsewhere, as by an optimiser, so they must stay in use.
+            self.tasks[task] = packed.unpack(kept)
 
     def forward(self, base: Tensor) -> Tensor:
         if self.held is not None:
@@ -61,8 +82,11 @@ class Switch(nn.Module):
             result = fn(tensor)
             return tensor.to(result.device) if result.dtype.itemsize < 4 else result
 
-        for modulator in self.tasks.values():
-            modulator._apply(convert)
+        for entry in self.tasks.values():
+            if isinstance(entry, Packed):
+                entry.values = convert(entry.values)
+            else:
+                entry._apply(convert)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -47,13 +48,22 @@ class Target:
     holders: list[tuple[nn.Module, str]] = field(default_factory=list)
     layer_names: list[str] = field(default_factory=list)
 
+    @cached_property
+    def unit(self) -> float:
+        return unit_of(self.weight)
+
     def modulator(self, design: Design, factors: Mapping[str, Tensor] | None = None) -> Modulator:
         """Return a modulator, in float32 at least: smaller types would round away its steps.
 
         Given `factors`, it holds those, and the caller's random numbers do not move.
         """
-        with torch.inference_mode(False), torch.random.fork_rng([], enabled=factors is not None):
-            modulator = self.kind(self.layout, design, unit_of(self.weight))
+        kind, layout = self.kind, self.layout
+        with torch.inference_mode(False):
+            if factors is None:
+                values = kind.start(layout, design)
+            else:
+                values = {n: torch.empty(s) for n, s in kind.shapes(layout, design).items()}
+            modulator = kind(layout, design, torch.tensor(self.unit), values).requires_grad_()
             modulator.to(self.device, torch.promote_types(self.weight.dtype, torch.float32))
             if factors is not None:
                 modulator.load_factors(factors)

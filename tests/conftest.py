@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from leftmod.metrics.lpips import LPIPS
-from leftmod.models.folder import save_base
+from leftmod.models.readers.folder import save_base
 from tests.helpers import tiny_discriminator, tiny_generator, write_pictures
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -62,9 +62,19 @@ def shots(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def vgg():
-    """Downloads the network that the paper's recipe needs."""
-    try:
-        LPIPS()
-    except OSError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+def download():
+    """Calls a function that needs a model from the Hub."""
+
+    def call(function):
+        try:
+            return function()
+        except OSError as error:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def vgg(download):
+    """The network that the paper's recipe needs."""
+    download(LPIPS)

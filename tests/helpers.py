@@ -4,9 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from click.testing import CliRunner
 from PIL import Image
 
+import leftmod
+from leftmod.cli import main
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator, GeneratorConfig
+from leftmod.models.styleswin import SwinConfig, SwinGenerator
 from leftmod.training.order import seeded
 
 
@@ -40,6 +44,13 @@ def train_briefly(model, *inputs, steps=3, lr=0.02):
         optimizer.step()
 
 
+def learned(model, task="default", **options):
+    """Add a task whose factors have moved at random."""
+    for factor in trainable(leftmod.wrap(model, task=task, **options)):
+        factor.data += 0.1 * torch.randn_like(factor)
+    return model
+
+
 def snapshot(model):
     return {key: tensor.clone() for key, tensor in model.state_dict().items()}
 
@@ -66,3 +77,46 @@ def on_two_processes(function, *arguments):
         command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=240
     )
     assert result.returncode == 0, result.stderr
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def tiny_swin(levels=3):
+    shape = {"widths": (8,) * levels, "heads": (2,) * levels, "windows": (4,) * levels}
+    with seeded(0):
+        generator = SwinGenerator(SwinConfig(**shape, z_dim=8, w_dim=8, mapping_depth=2)).eval()
+        for parameter in generator.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return generator
+
+
+def tiny_unet(side=16):
+    import diffusers
+
+    with seeded(0):
+        return diffusers.UNet2DModel(
+            sample_size=side,
+            block_out_channels=(8, 16),
+            down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+            up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+            layers_per_block=1,
+            norm_num_groups=4,
+        )
+
+
+def tiny_pipeline(autoencoder="AutoencoderKL", scheduler="DDIM"):
+    """A latent diffusion pipeline that draws 16 px."""
+    import diffusers
+
+    with seeded(0):
+        vqvae = getattr(diffusers, autoencoder)(
+            block_out_channels=(8, 8),
+            down_block_types=("DownEncoderBlock2D",) * 2,
+            up_block_types=("UpDecoderBlock2D",) * 2,
+            latent_channels=3,
+            norm_num_groups=4,
+            scaling_factor=0.5,
+        )
+    return diffusers.LDMPipeline(vqvae, tiny_unet(8), getattr(diffusers, f"{scheduler}Scheduler")())

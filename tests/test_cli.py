@@ -6,16 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
 from PIL import Image
 
 import leftmod
 from leftmod.cli import main
-from tests.helpers import write_pictures
-
-
-def run(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+from tests.helpers import run, write_pictures
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import leftmod
-from leftmod.models.rosinality import discriminator_key, generator_key
+from leftmod.models.readers.rosinality import discriminator_key, generator_key
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator
 
 
@@ -76,7 +76,7 @@ def test_other_things_are_refused_for_what_they_are(generator):
     for source, message in {
         "nowhere": "no base 'nowhere'.*portraits",
         "notes.pt": "not a PyTorch checkpoint",
-        "other.pt": "no StyleGAN2 generator",
+        "other.pt": "holds StyleGAN3",
         "adapter": "an adapter, not a base",
         "adapter/adapter_model.safetensors": "an adapter, not a base",
         ".": "not a base",

@@ -1,6 +1,7 @@
 """Our networks against the outputs recorded from the upstream ones."""
 
 import argparse
+import shutil
 
 import pytest
 import torch
@@ -8,25 +9,9 @@ import torch
 import leftmod
 from leftmod.adapters import modulators_of
 from leftmod.metrics.lpips import LPIPS
-from leftmod.models.patches import PatchDiscriminator, paper_tap
-from leftmod.models.rosinality import generator_key
+from leftmod.models.patches import PatchDiscriminator, taps_from_32
+from leftmod.models.readers.lfs_gan import FACTORS
 from tests.helpers import trainable
-
-FACTORS = {
-    "w_mul_out_dim": "m_out",
-    "w_mul_in_dim": "m_in",
-    "w_add_out_dim": "a_out",
-    "w_add_in_dim": "a_in",
-    "b_mul": "b_mul",
-    "b_add": "b_add",
-    "w_mul1_out_channel_wise": "m_out",
-    "w_mul1_instance_wise": "m_inst",
-    "w_add1_out_channel_bias": "a1_out",
-    "w_add1_instance_bias": "a1_inst",
-    "w_mul2_in_channel_wise": "m_in",
-    "w_add2_in_channel_bias": "a2_in",
-    "w_add2_instance_bias": "a2_inst",
-}
 
 
 @pytest.fixture(autouse=True)
@@ -55,8 +40,8 @@ def checkpoints(reference, case, tmp_path_factory):
     return paths
 
 
-def load_official(modulator, key, state, prefix=""):
-    ours = {FACTORS[k.removeprefix(prefix)]: v for k, v in state.items() if k.startswith(prefix)}
+def load_official(modulator, key, state):
+    ours = {FACTORS[name]: factor for name, factor in state.items()}
     is_bias = key.endswith("bias")
     modulator.load_factors({n: v for n, v in ours.items() if n.startswith("b_") == is_bias})
 
@@ -114,11 +99,9 @@ def test_modulators(reference, case):
 @pytest.mark.parametrize(("size", "rank"), [(32, 3), (256, 1)])
 def test_adapted_generator(reference, case, checkpoints, size, rank):
     manifest = case(f"lfs-gan/generator-{size}-rank{rank}")
-    state = reference.load_state_dict(manifest, "adapter")
-    generator = leftmod.wrap(leftmod.load_generator(checkpoints[size]), rank)
-    for key, modulator in modulators_of(generator, "default").items():
-        prefix = generator_key(key).rpartition(".")[0] + ".weight_modulation."
-        load_official(modulator, key, state, prefix)
+    torch.save({"g_ema": reference.load_state_dict(manifest, "adapter")}, "babies.pt")
+    generator = leftmod.load_adapter(leftmod.load_generator(checkpoints[size]), "babies.pt")
+    assert leftmod.list_adapters(generator) == ["babies"]
     w, features = generator.mapping(reference.load_io(manifest)["z"]), []
     reference.assert_matches(manifest, "w", w)
     reference.assert_matches(manifest, "image", generator.synthesis(w, features))
@@ -129,7 +112,7 @@ def test_adapted_generator(reference, case, checkpoints, size, rank):
 def test_patch_discriminator(reference, case, checkpoints):
     manifest = case("lfs-gan/patch-discriminator-256")
     trunk = leftmod.load_discriminator(checkpoints[256])
-    patches = PatchDiscriminator(trunk, range(paper_tap(trunk), paper_tap(trunk) + 4))
+    patches = PatchDiscriminator(trunk, range(first := taps_from_32(trunk)[0], first + 4))
     state = reference.load_state_dict(manifest, "extra")
     for index, head in enumerate(patches.heads):
         head.weight.copy_(state[f"new_conv.{index}.0.weight"])
@@ -144,3 +127,53 @@ def test_lpips(reference, shared, vgg):
     manifest = next((shared / "reference" / "metrics").glob("*/manifest.json"))
     embedded = LPIPS()(reference.load_io(manifest)["images"])
     reference.assert_matches(manifest, "distances", torch.cdist(*[embedded.double()] * 2).square())
+
+
+def check_nvidia(reference, manifest, path):
+    io = reference.load_io(manifest)
+    z, labels, d_labels = io["z"], *(io[k].argmax(1) if k in io else None for k in ("c", "d_c"))
+    generator = leftmod.load_generator(path)
+    reference.assert_matches(manifest, "w", generator.mapping(z, labels))
+    reference.assert_matches(manifest, "image", generator(z, labels))
+    reference.assert_matches(manifest, "image_truncated", generator(z, labels, truncation=0.7))
+    logits = leftmod.load_discriminator(path)(io["d_input"], d_labels)
+    reference.assert_matches(manifest, "d_logits", logits)
+    return generator, z, labels
+
+
+@pytest.mark.parametrize("kind", ["unconditional", "conditional", "tensorflow"])
+def test_nvidia_pickle(reference, case, kind):
+    manifest = case(f"stylegan2-nvidia/pkl-{kind}")
+    shutil.copy(manifest.with_name("network.pkl"), "download")
+    generator, z, labels = check_nvidia(reference, manifest, "download")
+    for conv in generator.synthesis.convs:
+        conv.noise_strength.zero_()
+    reference.assert_matches(manifest, "image_no_noise", generator(z, labels))
+
+
+def test_nvidia_state_dicts(reference, case):
+    manifest = case("stylegan2-nvidia/paper256")
+    torch.save({part: reference.load_state_dict(manifest, part) for part in ("G_ema", "D")}, "b.pt")
+    check_nvidia(reference, manifest, "b.pt")
+
+
+@pytest.mark.parametrize("size", [32, 256])
+def test_styleswin(reference, case, size):
+    manifest = case(f"styleswin/{size}")
+    content = {
+        "g_ema": reference.load_state_dict(manifest, "generator"),
+        "d": reference.load_state_dict(manifest, "discriminator"),
+        "args": argparse.Namespace(**reference.load_manifest(manifest)["config"], latent=4096),
+    }
+    torch.save(content, "swin.pt")
+    io, generator, stages = reference.load_io(manifest), leftmod.load_generator("swin.pt"), []
+    reference.assert_matches(manifest, "w", w := generator.mapping(io["z"]))
+    reference.assert_matches(manifest, "image", image := generator.synthesis(w, stages))
+    for index, stage in enumerate(stages):
+        reference.assert_matches(manifest, f"stage_{index}", stage.flatten(2).mT)
+    logits = leftmod.load_discriminator("swin.pt")(io["d_input"])
+    reference.assert_matches(manifest, "d_logits", logits)
+    if size == 32:
+        torch.testing.assert_close(generator(io["z"]), image)
+        truncated = generator.synthesis(io["w_mean"].lerp(w, 0.7))
+        reference.assert_matches(manifest, "image_truncated", truncated)

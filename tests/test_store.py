@@ -10,7 +10,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import leftmod
-from tests.helpers import assert_same, snapshot, tiny_generator, train_briefly, trainable
+from leftmod.adapter_config import AdapterConfig
+from leftmod.models.readers.lfs_gan import FACTORS
+from leftmod.models.readers.rosinality import generator_key
+from tests.helpers import assert_same, learned, snapshot, tiny_generator, train_briefly, trainable
 
 WEIGHTS, CONFIG = Path("saved/adapter_model.safetensors"), Path("saved/adapter_config.json")
 
@@ -137,4 +140,41 @@ def test_any_name_stays_inside_the_store(task):
         assert store.tasks() == [task]
         assert store.folder(task).resolve().parent == store.path.resolve()
         store.delete(task)
-        assert not [path for path in Path(folder).rglob("*") if path.is_file()]
+        left = [path for path in Path(folder).rglob("*") if path.is_file()]
+        assert {path.parent for path in left} <= {store.path / "_runs" / ".locks"}
+
+
+def test_an_official_task_file_takes_its_activation_and_fits_its_base_alone(generator, z):
+    learned(generator, "t", activation="identity", additive=False)
+    theirs = {(ours, "mul1" in name or "mul2" in name): name for name, ours in FACTORS.items()}
+    state = {}
+    for key, factor in leftmod.adapter_state_dict(generator).items():
+        tensor, _, name = key.rpartition(".")
+        conv = generator.state_dict()[tensor].ndim == 4
+        layer = generator_key(tensor).rpartition(".")[0]
+        state[f"{layer}.weight_modulation.{theirs[name, conv]}"] = factor
+    torch.save({"g_ema": state}, "task.pt")
+    loaded = leftmod.load_adapter(tiny_generator(), "task.pt", activation="identity")
+    assert_same(leftmod.adapter_state_dict(loaded), leftmod.adapter_state_dict(generator))
+    assert_same(loaded(z), generator(z))
+    with pytest.raises(ValueError, match="does not fit"):
+        leftmod.load_adapter(tiny_generator(widths=(12, 10, 6, 4)), "task.pt")
+    with pytest.raises(ValueError, match="an adapter, not a base"):
+        leftmod.load_generator("task.pt")
+
+
+def test_a_base_passed_as_an_adapter_is_named(generator, base):
+    torch.save({generator_key(k): v for k, v in generator.state_dict().items()}, "base.pt")
+    for source in ("base.pt", base):
+        with pytest.raises(
+            (ValueError, FileNotFoundError), match=r"not an adapter.*load_generator"
+        ):
+            leftmod.load_adapter(generator, source)
+
+
+def test_a_record_of_training_follows_an_adapter_until_it_changes(generator, z):
+    leftmod.save_adapter(learned(generator, "t"), "first", training={"steps": 7})
+    model = leftmod.load_adapter(tiny_generator(), "first", trainable=True)
+    assert AdapterConfig.read(leftmod.save_adapter(model, "second")).training == {"steps": 7}
+    train_briefly(model, z)
+    assert AdapterConfig.read(leftmod.save_adapter(model, "third")).training == {}

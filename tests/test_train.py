@@ -8,6 +8,7 @@ import torch
 import leftmod
 from leftmod.builtin import BASES, TASKS
 from leftmod.metrics.symptoms import symptoms
+from leftmod.models.view import GeneratorView
 from leftmod.recipes.fast import Fast
 from leftmod.recipes.mode_seeking import mode_seeking_loss
 from leftmod.recipes.twins import Twins
@@ -116,7 +117,7 @@ def test_a_run_that_diverges_leaves_its_last_good_adapter(base, shots, monkeypat
 def test_twins_are_found_for_shots_that_line_up_with_the_base_in_either_polarity():
     generator = leftmod.load_generator("portraits")
     sketches, neon, manga = (
-        Twins(generator, leftmod.load_images(TASKS[task], 64), 128)
+        Twins(GeneratorView(generator), leftmod.load_images(TASKS[task], 64), 128)
         for task in ("sketches", "neon", "manga")
     )
     assert (sketches.polarity, neon.polarity) == (1, -1)

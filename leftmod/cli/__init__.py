@@ -2,10 +2,16 @@
 
 import click
 
-from leftmod.cli import compare, generate, pretrain, train
+from leftmod.cli import compare, export, generate, hub, morph, pretrain, restyle, store, train
 
 
-@click.group(commands=[train.train, generate.generate, compare.compare, pretrain.pretrain])
+@click.group(
+    commands=[
+        *(train.train, pretrain.pretrain, export.export),
+        *(generate.generate, compare.compare, morph.morph, restyle.restyle),
+        *(store.list_tasks, store.info, store.remove, hub.push, hub.pull),
+    ]
+)
 @click.version_option(package_name="leftmod")
 def main() -> None:
     """Teach a pretrained image generator a new domain from ten pictures.

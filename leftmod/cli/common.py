@@ -9,6 +9,7 @@ from typing import Any, get_args, get_type_hints
 
 import click
 
+from leftmod.extras import MissingExtraError
 from leftmod.settings import RunSettings
 from leftmod.store import DEFAULT_STORE
 
@@ -27,7 +28,7 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (ValueError, OSError, FloatingPointError) as error:
+        except (ValueError, OSError, FloatingPointError, MissingExtraError) as error:
             raise click.ClickException(str(error)) from error
 
 

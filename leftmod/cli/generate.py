@@ -2,26 +2,27 @@
 
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import click
 
-import leftmod
 from leftmod.cli import common, tasks
 from leftmod.store import AdapterStore
 
 
 @click.command(cls=common.Command)
-@click.option(
-    "--task",
-    "arguments",
-    multiple=True,
-    metavar="TASK[:WEIGHT]",
-    help="A stored task. Repeat it for a blend, or leave it out for the base alone.",
-)
+@tasks.blend_option
 @tasks.base_option
 @click.option("--count", type=click.IntRange(1), default=16, show_default=True, help="How many.")
 @tasks.seed_option
 @tasks.truncation_option
+@tasks.steps_option
+@click.option(
+    "--label",
+    "labels",
+    type=int,
+    help="The class, if the base has classes. [default: each in turn]",
+)
 @click.option("--out", type=common.FOLDER, required=True, help="The folder to write to.")
 @common.store_option
 @common.overwrite_option
@@ -31,29 +32,27 @@ def generate(
     base: str | None,
     count: int,
     seed: int,
-    truncation: float,
     out: Path,
     store: Path,
     overwrite: bool,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Write one PNG for each seed.
 
     Example: leftmod generate --task sketches --count 16 --out samples/sketches
     """
     adapters, seeds = AdapterStore(store), range(seed, seed + count)
-    blend = tasks.blend_of(arguments, adapters)
     paths = [out / f"seed{each:06}.png" for each in seeds]
     common.require_absent(paths, overwrite)
-    generator = tasks.generator_with(blend, base, adapters)
-    leftmod.set_adapter(generator, blend)
+    generator = tasks.blended_generator(arguments, base, adapters)
 
     from tqdm import tqdm
 
     from leftmod.images import to_picture
     from leftmod.sampling import generate_batches
 
-    images = chain.from_iterable(generate_batches(generator, seeds, truncation=truncation))
+    images = chain.from_iterable(generate_batches(generator, seeds, **options))
     for path, image in zip(
         paths, tqdm(images, total=count, unit="image", disable=None), strict=True
     ):

@@ -14,17 +14,15 @@ from leftmod.settings import PretrainSettings
 @click.command(cls=common.Command)
 @click.option("--data", type=common.PATH, required=True, help="A folder of many pictures.")
 @click.option("--out", type=common.FOLDER, required=True, help="The new base's folder.")
-@click.option(
-    "--traits",
-    type=common.PATH,
-    help="A CSV file of each picture's traits, which gives the generator a head start.",
-)
 @common.overwrite_option
 @common.json_option
 def pretrain(as_json: bool, **options: Any) -> None:
     """Train a base from scratch. The same command resumes an interrupted run.
 
-    Example: leftmod pretrain --data faces/ --out my-base --steps 20000
+    \b
+    Examples:
+      leftmod pretrain --data faces/ --out my-base --steps 20000
+      leftmod pretrain --data faces/ --out my-ldm --arch ldm
     """
     out = leftmod.pretrain(**options)
     source = f"./{out}" if str(out) in BASES else str(out)

@@ -1,17 +1,21 @@
 """From `--task`, `--base` and `--store` to a generator that has those tasks."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import leftmod
 from leftmod.builtin import DEFAULT_BASE
+from leftmod.settings import SAMPLING_STEPS
 from leftmod.store import AdapterStore
 
 if TYPE_CHECKING:
     from torch import nn
 
+Callback = Callable[..., Any]
 base_option = click.option(
     "--base", help=f"The base. [default: the tasks' own, or {DEFAULT_BASE} with no task]"
 )
@@ -19,33 +23,88 @@ seed_option = click.option("--seed", default=0, show_default=True, help="The fir
 truncation_option = click.option(
     "--truncation", default=1.0, show_default=True, help="Below 1, trades variety for neatness."
 )
+steps_option = click.option(
+    "--steps",
+    type=click.IntRange(1),
+    help=f"Sampling steps of a diffusion base. [default: {SAMPLING_STEPS}]",
+)
 
 
-def blend_of(arguments: Iterable[str], store: AdapterStore) -> dict[str, float]:
-    """Parse `TASK[:WEIGHT]` arguments. A stored task's whole name wins, even with a colon in it."""
-    blend: dict[str, float] = {}
+def task_option(help: str) -> Callable[[Callback], Callback]:
+    metavar = "TASK[:WEIGHT][@FROM-TO]"
+    return click.option("--task", "arguments", multiple=True, metavar=metavar, help=help)
+
+
+blend_option = task_option(
+    "A stored task, perhaps only in the layers of FROM to TO pixels. "
+    "Repeat it for a blend, or leave it out for the base alone."
+)
+
+
+@dataclass
+class Choice:
+    """The arguments of `set_adapter`."""
+
+    weights: dict[str, float] = field(default_factory=dict)
+    resolutions: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    def activate(self, generator: "nn.Module") -> None:
+        leftmod.set_adapter(generator, self.weights, resolutions=self.resolutions)
+
+
+def choice_of(arguments: Iterable[str], store: AdapterStore) -> Choice:
+    """Parse `TASK[:WEIGHT][@FROM-TO]` arguments. A stored task's whole name always wins."""
+    choice = Choice()
     for argument in arguments:
-        task, weight = argument, 1.0
-        if argument not in store and ":" in argument:
-            task, _, number = argument.rpartition(":")
+        task, weight, span = argument, 1.0, None
+        if task not in store and (match := re.fullmatch(r"(.+)@(\d+)-(\d+)", task, re.DOTALL)):
+            task, span = match[1], (int(match[2]), int(match[3]))
+        if task not in store and ":" in task:
+            task, _, number = task.rpartition(":")
             try:
                 weight = float(number)
             except ValueError:
                 raise ValueError(
                     f"{argument!r} is not a task in {store.path}, and {number!r} is not a weight. "
-                    "Write TASK or TASK:WEIGHT, as in sketches:0.5."
+                    "Write TASK or TASK:WEIGHT, as in sketches:0.5 or sketches:0.5@32-64."
                 ) from None
-        blend[task] = blend.get(task, 0) + weight
-    return blend
+        if task in choice.weights and choice.resolutions.get(task) != span:
+            raise ValueError(f"The task {task!r} is given two ranges of layers. Give it one.")
+        choice.weights[task] = choice.weights.get(task, 0) + weight
+        choice.resolutions |= {task: span} if span else {}
+    return choice
 
 
 def generator_with(tasks: Iterable[str], base: str | None, store: AdapterStore) -> "nn.Module":
     """Open the base on the best device, with the tasks loaded."""
     bases = {task: store.base_of(task) for task in tasks}
     generator = leftmod.load_generator(base or next(iter(bases.values()), DEFAULT_BASE))
-    for task in bases:
-        store.load(generator, task)
 
     from leftmod.devices import best_device
 
-    return generator.to(best_device())
+    return store.load_all(generator, bases).to(best_device())
+
+
+def blended_generator(
+    arguments: Iterable[str], base: str | None, store: AdapterStore
+) -> "nn.Module":
+    choice = choice_of(arguments, store)
+    generator = generator_with(choice.weights, base, store)
+    choice.activate(generator)
+    return generator
+
+
+def each_alone(
+    arguments: Iterable[str], base: str | None, store: AdapterStore
+) -> tuple["nn.Module", dict[str, Choice]]:
+    """Return a generator and a choice for each argument, or with none, for each stored task."""
+    choices = {each: choice_of([each], store) for each in arguments or store.tasks()}
+    if not choices:
+        raise ValueError(
+            f"{store.path} holds no tasks. Run leftmod-train, or pass another --store."
+        )
+    bases = {task: store.base_of(task) for each in choices.values() for task in each.weights}
+    if base is None and len(set(bases.values())) > 1:
+        listed = ", ".join(f"{task} ({source})" for task, source in bases.items())
+        raise ValueError(f"These tasks have different bases: {listed}. Choose some with --task.")
+    return generator_with(bases, base, store), choices

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 import leftmod
-from leftmod.builtin import DEFAULT_BASE, TASKS
+from leftmod.builtin import BASES, DEFAULT_BASE, TASKS
 from leftmod.cli import common
+from leftmod.downloads import NAMED
 from leftmod.settings import TrainSettings
 from leftmod.store import DEFAULT_STORE, AdapterStore
 
@@ -20,7 +21,7 @@ from leftmod.store import DEFAULT_STORE, AdapterStore
     "--base",
     default=DEFAULT_BASE,
     show_default=True,
-    help="A built-in base, a checkpoint file, or a folder from `leftmod pretrain`.",
+    help=f"A checkpoint file, a folder, a repo on the Hub, or {', '.join([*BASES, *NAMED])}.",
 )
 @click.option("--discriminator", help="Where to find the base's discriminator, if it has none.")
 @common.store_option
@@ -32,7 +33,7 @@ def train(task: str, store: Path, as_json: bool, **options: Any) -> None:
     \b
     Examples:
       leftmod-train --task sketches
-      leftmod-train --task mine --data photos/ --base ffhq.pt
+      leftmod-train --task mine --data photos/ --base ffhq256
     """
     adapters = AdapterStore(store)
     leftmod.train(task, store=adapters, **options)

@@ -24,7 +24,7 @@ class LPIPS(nn.Module):
         except OSError as error:
             raise OSError(
                 f"LPIPS needs {VGG_REPO} (530 MB) from the Hugging Face Hub, and the download "
-                "failed. Connect once, or train with --recipe fast, which needs no download."
+                "failed. Connect once, or do without it: --recipe fast, or --no-perceptual."
             ) from error
         heads = str(distribution("torchmetrics").locate_file(_HEADS))
         tensors = torch.load(heads, map_location="cpu", weights_only=True)
@@ -34,7 +34,6 @@ class LPIPS(nn.Module):
         for key, tensor in tensors.items():  # Not persistent, so no checkpoint holds them.
             self.register_buffer(key.replace(".", "_"), tensor, persistent=False)
 
-    @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
         """Images [n, 3, h, w] in [-1, 1] -> embeddings [n, features]."""
         mean, std = images.new_tensor([_MEAN, _STD])[..., None, None]

@@ -7,29 +7,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.models.foreign import ForeignDiscriminator
+from leftmod.models.layers import Conv
+from leftmod.models.pixels import to_native
 from leftmod.models.stylegan2 import Discriminator
-from leftmod.models.stylegan2.layers import Conv
+
+Trunk = Discriminator | ForeignDiscriminator
 
 
-def paper_tap(discriminator: Discriminator) -> int:
-    """Return the index of the first 32x32 feature map, or of the very first below 64 px.
+def taps_from_32(trunk: Trunk) -> range:
+    """Return the index of one feature map of each size, from 32x32 down.
 
-    LFS-GAN reads this map at 256 px. A head on it sees about a quarter of the image's side at
-    every resolution.
+    LFS-GAN reads the first of them at 256 px. A head on it sees about a quarter of the image's
+    side at every resolution.
     """
-    halvings = discriminator.resolution.bit_length() - 6
-    return max(0, 2 * halvings - 1)
+    sides = [side for _, side in trunk.map_shapes]
+    first = next((index for index, side in enumerate(sides) if side <= 32), len(sides) - 1)
+    return range(first, len(sides), trunk.maps_per_size)
 
 
 class PatchDiscriminator(nn.Module):
-    """A conv head on each of the maps `taps` of `Discriminator.features`."""
+    """A conv head on each of the maps `taps` of a trunk. Images are in the standard scale."""
 
-    def __init__(self, trunk: Discriminator, taps: Sequence[int], *, activate: bool = True) -> None:
+    def __init__(self, trunk: Trunk, taps: Sequence[int], *, activate: bool = True) -> None:
         super().__init__()
         self.trunk, self.taps = trunk, sorted(taps)
-        widths = trunk.config.widths[::-1]
         self.heads = nn.ModuleList(
-            Conv(widths[(tap + 1) // 2], 1, 3, activate=activate) for tap in self.taps
+            Conv(trunk.map_shapes[tap][0], 1, 3, activate=activate) for tap in self.taps
         )
 
     def forward(self, images: Tensor) -> Tensor:
@@ -42,5 +46,15 @@ class PatchDiscriminator(nn.Module):
 
     def maps(self, images: Tensor) -> list[Tensor]:
         """Return each head's logits [batch, 1, h', w']. The trunk runs only as far as needed."""
-        features = list(islice(self.trunk.features(images), self.taps[-1] + 1))
+        features = list(islice(self.trunk.features(self._input(images)), self.taps[-1] + 1))
         return [head(features[tap]) for tap, head in zip(self.taps, self.heads, strict=True)]
+
+    def whole(self, images: Tensor) -> Tensor:
+        """Return the trunk's own logits. To a trunk with classes, the new domain is class 0."""
+        labels = images.new_zeros(len(images), dtype=torch.long) if self.trunk.classes else None
+        return self.trunk(self._input(images), labels)
+
+    def _input(self, images: Tensor) -> Tensor:
+        if images.shape[2:] != self.trunk.size:  # A new trunk, for a generator of an odd size.
+            images = F.interpolate(images, self.trunk.size, mode="bilinear")
+        return to_native(self.trunk, images)

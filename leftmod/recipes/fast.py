@@ -11,11 +11,10 @@ they do not, it would only teach a blur, and the lines hold the figure while the
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from leftmod.adapters import disable_adapter
-from leftmod.models.patches import PatchDiscriminator, paper_tap
-from leftmod.models.stylegan2 import Discriminator, Generator
+from leftmod.models.patches import PatchDiscriminator, Trunk, taps_from_32
 from leftmod.recipes import gan
 from leftmod.recipes.few_shot import FewShot
 from leftmod.recipes.restyling import line_loss, palette_loss
@@ -32,24 +31,24 @@ MAX_CANDIDATES = 512
 class Fast(FewShot):
     def __init__(
         self,
-        generator: Generator,
-        discriminator: Discriminator,
+        generator: nn.Module,
+        discriminator: Trunk,
         shots: Tensor,
         settings: TrainSettings,
     ) -> None:
-        super().__init__(generator, flip=bool(settings.flip))
+        super().__init__(generator, shots, flip=bool(settings.flip))
         # The search for twins takes one sample a step, so it is a small share of any run.
-        self.twins = Twins(generator, shots, min(MAX_CANDIDATES, 1 + (settings.steps or 1)))
-        first, maps = paper_tap(discriminator), 2 * len(discriminator.blocks)
-        self.patches = PatchDiscriminator(discriminator, range(first, maps, 2)[:3], activate=False)
+        self.twins = Twins(self.view, shots, min(MAX_CANDIDATES, 1 + (settings.steps or 1)))
+        taps = taps_from_32(discriminator)[:3]
+        self.patches = PatchDiscriminator(discriminator, taps, activate=False)
         for weight in self.patches.heads.parameters():
             weight.data.mul_(0.1)  # Random verdicts would only add noise to the first steps.
 
-        mapping = [p for p in generator.mapping.parameters() if p.requires_grad]
-        synthesis = [p for p in generator.synthesis.parameters() if p.requires_grad]
+        mapping = dict.fromkeys(self.view.mapping_parameters().values())
+        synthesis = [p for p in self.averaged() if p not in mapping]
         adapter = [
             {"params": synthesis},
-            {"params": mapping, "lr": MAPPING_RATE},
+            {"params": list(mapping), "lr": MAPPING_RATE},
             {"params": [self.twins.drifts], "lr": TWIN_RATE},
         ]
         judge = [
@@ -65,15 +64,15 @@ class Fast(FewShot):
         step.descend(lambda batch: self.losses(self.prepared(batch), step.index), *self.optimizers)
 
     def losses(self, real: Tensor, index: int) -> Losses:
-        z = gan.draw_latents(self.generator, len(real))
+        z = self.view.latents(len(real))
         with torch.no_grad(), disable_adapter(self.generator):
-            base = self.generator(z)
+            base = self.view.draw(self.view.styles(z))
         twin_styles, shots = self.twins.draw(max(1, len(z) // 2))
-        w = torch.cat([self.generator.mapping(z), twin_styles])
-        fake, drawn = self.generator.synthesis(w).split(len(z))
+        w = torch.cat([self.view.styles(z), twin_styles])
+        fake, drawn = self.view.draw(w).split(len(z))
 
         likeness = self.twins.likeness
-        losses = gan.both_losses(self.patches, real, fake)
+        losses = gan.both_losses(self.patches, self.patches, real, fake)
         losses["g"] = (1 - likeness) * losses["g"]
         losses["twins"] = TWIN_WEIGHT * likeness**3 * self.twins.loss(drawn, shots)
         losses["lines"] = LINE_WEIGHT * (1 - likeness) * line_loss(fake, self.twins.polarity * base)

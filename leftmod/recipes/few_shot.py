@@ -1,20 +1,22 @@
 """What the few-shot recipes have in common."""
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from leftmod.images import to_float
-from leftmod.models.stylegan2 import Generator
+from leftmod.models.view import GeneratorView
 from leftmod.recipes.gan import mirrored_at_random
 from leftmod.sampling import generate
 from leftmod.training import Recipe
 
 
 class FewShot(Recipe):
-    """Trains a wrapped generator's active task. Batches are uint8 images."""
+    """Trains a wrapped generator's active task. Its batches come from `data`: uint8 images."""
 
-    def __init__(self, generator: Generator, flip: bool) -> None:
+    def __init__(self, generator: nn.Module, shots: Tensor, flip: bool) -> None:
         super().__init__()
-        self.generator, self.flip = generator, flip
+        self.generator, self.view = generator, GeneratorView(generator)
+        self.data, self.flip = TensorDataset(shots), flip
 
     def prepared(self, batch: list[Tensor]) -> Tensor:
         real = to_float(batch[0])

@@ -1,18 +1,54 @@
 """The adversarial game that trains a base."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from leftmod.digest import digest
 from leftmod.images import to_float
-from leftmod.models.stylegan2 import Discriminator, Generator
+from leftmod.models.pixels import to_native
+from leftmod.models.styled import StyledGenerator
+from leftmod.models.stylegan2 import Discriminator
+from leftmod.models.view import GeneratorView
 from leftmod.recipes import gan
 from leftmod.recipes.cells import Cells
-from leftmod.recipes.warm_up import pixel_loss
+from leftmod.recipes.stages import Stages
+from leftmod.recipes.warm_up import DiscriminatorWarmUp, MappingWarmUp, SynthesisWarmUp, pixel_loss
 from leftmod.training import Losses, Recipe, Step
+from leftmod.training.order import seeded
 
 RATE = 0.0025
 MIXING = 0.9
 PIXEL_WEIGHT = 200
+MAPPING_BATCH_FACTOR = 32  # The mapping is cheap, so it takes much larger batches.
+
+
+def pretrain_gan(generator: nn.Module, discriminator: nn.Module, stages: Stages) -> None:
+    settings, images, traits = stages.settings, stages.images, stages.traits
+    if traits is None:
+        stages.rest_on()
+        with seeded(settings.seed, 1):
+            game = FromScratch(generator, discriminator, settings.batch_size)
+        return stages.run("adversarial", game, settings.steps, images)
+    if not (isinstance(generator, StyledGenerator) and isinstance(discriminator, Discriminator)):
+        raise ValueError(f"{settings.arch} has no styles to give traits. Leave --traits out.")
+
+    stages.rest_on("w_dim", "batch_size", "seed")
+    stages.identity["traits"] = digest(traits)
+    if settings.arch != "stylegan2":
+        stages.rest_on("arch")
+    cells = Cells(images, traits, settings.z_dim)
+    with seeded(settings.seed, 1):
+        drawing = SynthesisWarmUp(generator, traits)
+    stages.run("synthesis", drawing, settings.warm_up_steps, images, traits)
+    stages.rest_on("z_dim", "mapping_depth", "warm_up_steps")
+    with seeded(settings.seed, 2):
+        mapping = MappingWarmUp(generator, cells, drawing.styles.detach(), traits)
+        game = AfterWarmUp(generator, discriminator, settings.batch_size, cells)
+        naming = DiscriminatorWarmUp(discriminator, len(drawing.styles))
+    stages.run("mapping", mapping, settings.warm_up_steps, traits, factor=MAPPING_BATCH_FACTOR)
+    stages.run("discriminator", naming, 1 + settings.warm_up_steps // 10, images, traits)
+    stages.rest_on()
+    return stages.run("adversarial", game, settings.steps, images, traits)
 
 
 class FromScratch(Recipe):
@@ -20,11 +56,12 @@ class FromScratch(Recipe):
 
     preview: Tensor
 
-    def __init__(self, generator: Generator, discriminator: Discriminator, batch_size: int) -> None:
+    def __init__(self, generator: nn.Module, discriminator: nn.Module, batch_size: int) -> None:
         super().__init__()
         self.generator, self.discriminator = generator, discriminator
-        self.r1_weight = 0.0002 * generator.resolution**2 / batch_size  # Karras et al., 2020.
-        self.register_buffer("preview", torch.randn(60, generator.z_dim))
+        self.view = GeneratorView(generator)
+        self.r1_weight = 0.0002 * self.view.size[0] ** 2 / batch_size  # Karras et al., 2020.
+        self.register_buffer("preview", torch.randn(60, self.view.z_dim))
         self.optimizers = [
             gan.adam(self.averaged(), RATE),
             gan.adam(discriminator.parameters(), RATE),
@@ -35,21 +72,24 @@ class FromScratch(Recipe):
             real = to_float(batch[0])
             fake, extra = self.draw(real, *batch[1:])
             if step.index % gan.R1_EVERY == 0:
-                penalty = gan.r1_penalty(self.discriminator, real)
+                penalty = gan.r1_penalty(self.judge, real)
                 extra["r1"] = gan.R1_EVERY * self.r1_weight * penalty
-            return gan.both_losses(self.discriminator, real, fake) | extra
+            return gan.both_losses(self.judge, self.discriminator, real, fake) | extra
 
         step.descend(losses, *self.optimizers)
 
+    def judge(self, images: Tensor) -> Tensor:
+        return self.discriminator(to_native(self.discriminator, images))
+
     def draw(self, real: Tensor, *traits: Tensor) -> tuple[Tensor, Losses]:
         """Return a batch of fakes, and any further losses on them."""
-        return self.generator.synthesis(gan.mixed_styles(self.generator, len(real), MIXING)), {}
+        return self.view.draw(gan.mixed_styles(self.view, len(real), MIXING)), {}
 
     def averaged(self) -> list[Tensor]:
         return list(self.generator.parameters())
 
     def samples(self) -> dict[str, Tensor]:
-        return {"samples": self.generator(self.preview)}
+        return {"samples": self.view.images(self.preview)}
 
 
 class AfterWarmUp(FromScratch):
@@ -60,7 +100,7 @@ class AfterWarmUp(FromScratch):
     """
 
     def __init__(
-        self, generator: Generator, discriminator: Discriminator, batch_size: int, cells: Cells
+        self, generator: nn.Module, discriminator: nn.Module, batch_size: int, cells: Cells
     ) -> None:
         super().__init__(generator, discriminator, batch_size)
         self.cells = cells
@@ -68,13 +108,13 @@ class AfterWarmUp(FromScratch):
     def draw(self, real: Tensor, *traits: Tensor) -> tuple[Tensor, Losses]:
         paired = len(real) - len(real) // 4
         with torch.no_grad():
-            w = gan.mixed_styles(self.generator, len(real), 1.0)
-            w[:paired] = self.generator.mapping(self.cells(traits[0][:paired]))[:, None]
-        fake = self.generator.synthesis(w)
+            w = gan.mixed_styles(self.view, len(real), 1.0)
+            w[:paired] = self.view.styles(self.cells(traits[0][:paired]))[:, None]
+        fake = self.view.draw(w)
         return fake, {"pixels": PIXEL_WEIGHT * pixel_loss(fake[:paired], real[:paired])}
 
     def averaged(self) -> list[Tensor]:
-        return list(self.generator.synthesis.parameters())
+        return list(self.generator.get_submodule("synthesis").parameters())
 
     def pace(self, progress: float) -> float:
         return min(1.0, 0.05 + 20 * progress, 2 * (1 - progress))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.stylegan2 import Generator
+from leftmod.models.view import GeneratorView
 from leftmod.modes import frozen
 from leftmod.training import Losses
 
@@ -32,9 +32,9 @@ def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
     return F.softplus(-real_logits.float()).mean() + F.softplus(fake_logits.float()).mean()
 
 
-def both_losses(judge: nn.Module, real: Tensor, fake: Tensor) -> Losses:
+def both_losses(judge: Judge, network: nn.Module, real: Tensor, fake: Tensor) -> Losses:
     """Return the two players' losses from one generator pass. Each reaches its own player alone."""
-    with frozen(judge):
+    with frozen(network):
         generator = generator_loss(judge(fake))
     return {"g": generator, "d": discriminator_loss(judge(real), judge(fake.detach()))}
 
@@ -47,14 +47,11 @@ def r1_penalty(judge: Judge, real: Tensor) -> Tensor:
     return gradient.square().flatten(1).sum(1).mean() / 2
 
 
-def draw_latents(generator: Generator, count: int) -> Tensor:
-    return torch.randn(count, generator.z_dim, device=generator.synthesis.constant.device)
-
-
-def mixed_styles(generator: Generator, count: int, probability: float) -> Tensor:
+def mixed_styles(view: GeneratorView, count: int, probability: float) -> Tensor:
     """Return styles [count, slots, w_dim]. Some switch to another latent's at a random slot."""
-    slots = generator.synthesis.slots
-    first, second = generator.mapping(draw_latents(generator, 2 * count))[:, None].chunk(2)
+    if (slots := view.slots) == 1:
+        return view.styles(view.latents(count))[:, None]
+    first, second = view.styles(view.latents(2 * count))[:, None].chunk(2)
     crossover = torch.randint(1, slots, (count, 1, 1), device=first.device)
     mixed = torch.rand(count, 1, 1, device=first.device) < probability
     late = torch.arange(slots, device=first.device)[:, None] >= crossover

@@ -27,7 +27,7 @@ def mode_seeking_loss(
         return torch.cat([checkpoint(_mean_gap, part, rows, use_reentrant=False) for part in parts])
 
     style_gaps = gaps(w)
-    feature_gaps = torch.stack([gaps(each) for each in features]).mean(0)
+    feature_gaps = sum(map(gaps, features)) / max(1, len(features))
     ratios = style_gaps / gaps(z) + (feature_gaps + gaps(images)) / style_gaps
     return 1 / (ratios.sum() / len(clusters[first].unique()) + 1e-5)
 

@@ -2,12 +2,13 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from leftmod.images import to_float
 from leftmod.metrics.lpips import LPIPS
-from leftmod.models.patches import PatchDiscriminator, paper_tap
-from leftmod.models.stylegan2 import Discriminator, Generator
+from leftmod.models.patches import PatchDiscriminator, Trunk, taps_from_32
 from leftmod.modes import frozen
+from leftmod.modulators import ADDITIVE
 from leftmod.recipes import gan
 from leftmod.recipes.few_shot import FewShot
 from leftmod.recipes.mode_seeking import mode_seeking_loss
@@ -30,23 +31,23 @@ class Paper(FewShot):
 
     def __init__(
         self,
-        generator: Generator,
-        discriminator: Discriminator,
+        generator: nn.Module,
+        discriminator: Trunk,
         shots: Tensor,
         settings: TrainSettings,
     ) -> None:
-        super().__init__(generator, flip=settings.flip is not False)
-        self.patches = PatchDiscriminator(discriminator, [paper_tap(discriminator)])
-        device = generator.synthesis.constant.device
+        super().__init__(generator, shots, flip=settings.flip is not False)
+        self.patches = PatchDiscriminator(discriminator, taps_from_32(discriminator)[:1])
+        device = self.view.weight.device
         self.lpips = LPIPS().to(device)
         centres = shots[torch.randperm(len(shots))[:MAX_CLUSTERS]].to(device)
         self.register_buffer("centres", self.lpips(to_float(centres)), persistent=False)
-        self.register_buffer("anchors", torch.randn(ANCHORS, generator.z_dim))
+        self.register_buffer("anchors", torch.randn(ANCHORS, self.view.z_dim))
         self.register_buffer("mean_path_length", torch.zeros(()))
         # The published rate is in stored units, and the mapping stores its weights 100 times
         # larger. Ours is relative to the weights, so its additive terms are slowed to match.
-        named = generator.mapping.named_parameters()
-        slow = [p for name, p in named if name.endswith((".a_out", ".b_add"))]
+        named = self.view.mapping_parameters().items()
+        slow = [p for name, p in named if name.endswith(ADDITIVE)]
         rest = [p for p in generator.parameters() if p.requires_grad and p not in set(slow)]
         factors = [{"params": rest}, {"params": slow, "lr": RATE / 100}]
         self.optimizers = [
@@ -58,7 +59,7 @@ class Paper(FewShot):
         """Latents near the anchors must make whole real images, and the rest real patches."""
         g_optimizer, d_optimizer = self.optimizers
         anchored = step.index % ANCHOR_EVERY == 0
-        judge: nn.Module = self.patches.trunk if anchored else self.patches
+        judge: gan.Judge = self.patches.whole if anchored else self.patches
 
         def discriminate(batch: list[Tensor]) -> Losses:
             with torch.no_grad():
@@ -69,7 +70,7 @@ class Paper(FewShot):
             return {"r1": R1_WEIGHT * gan.R1_EVERY * gan.r1_penalty(judge, self.prepared(batch))}
 
         def fool(batch: list[Tensor]) -> Losses:
-            with frozen(judge):
+            with frozen(self.patches):
                 loss = gan.generator_loss(judge(self.draw(len(batch[0]), anchored)))
             return {"g": loss, "modes": self.seek_modes()}
 
@@ -89,24 +90,25 @@ class Paper(FewShot):
 
     def draw(self, count: int, anchored: bool) -> Tensor:
         if not anchored:
-            return self.generator.synthesis(gan.mixed_styles(self.generator, count, MIXING))
+            return self.view.draw(gan.mixed_styles(self.view, count, MIXING))
         z = self.anchors[torch.randint(ANCHORS, (count,), device=self.anchors.device)]
-        return self.generator(z + ANCHOR_SPREAD * torch.randn_like(z))
+        return self.view.draw(self.view.styles(z + ANCHOR_SPREAD * torch.randn_like(z)))
 
     def seek_modes(self) -> Tensor:
-        z = gan.draw_latents(self.generator, MODE_SAMPLES)
-        w = self.generator.mapping(z)
+        z = self.view.latents(MODE_SAMPLES)
+        w = self.view.styles(z)
         features: list[Tensor] = []
-        images = self.generator.synthesis(w, features)
-        embedded = self.lpips(images)
+        images = self.view.draw(w, features)
+        embedded = self.lpips(images.detach())
         with torch.autocast(z.device.type, enabled=False):
             clusters = (self.centres.square().sum(1) - 2 * embedded @ self.centres.T).argmin(1)
         return mode_seeking_loss(clusters, z, w, features, images)
 
     def path_lengths(self, count: int) -> Tensor:
         """Return how fast each image changes with its styles, along a random direction."""
-        w = gan.mixed_styles(self.generator, count, MIXING)
-        images = self.generator.synthesis(w)
-        direction = torch.randn_like(images) / self.generator.resolution
+        w = gan.mixed_styles(self.view, count, MIXING).requires_grad_()
+        with sdpa_kernel(SDPBackend.MATH):  # The fused kernels have no second derivative.
+            images = self.view.draw(w)
+        direction = torch.randn_like(images) / images.shape[2:].numel() ** 0.5
         (gradient,) = torch.autograd.grad((images * direction).sum(), w, create_graph=True)
         return gradient.square().sum(2).mean(1).sqrt()

@@ -5,8 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod.images import to_float
-from leftmod.models.stylegan2 import Generator
-from leftmod.recipes.gan import draw_latents
+from leftmod.models.view import GeneratorView, style_axes
 from leftmod.recipes.restyling import shrunk
 
 MAX_TWINS = 64
@@ -29,20 +28,18 @@ class Twins(nn.Module):
     likeness: Tensor
     polarity: Tensor
 
-    def __init__(self, generator: Generator, shots: Tensor, candidates: int) -> None:
+    def __init__(self, view: GeneratorView, shots: Tensor, candidates: int) -> None:
         super().__init__()
         with torch.no_grad():
-            w = generator.mapping(draw_latents(generator, max(STYLE_SAMPLES, candidates)))
+            w = view.styles(view.latents(max(STYLE_SAMPLES, candidates)))
             shots = to_float(shots[torch.randperm(len(shots))[:MAX_TWINS]]).to(w.device)
-            samples = torch.cat([shrunk(generator.synthesis(c)) for c in w[:candidates].split(8)])
+            samples = torch.cat([shrunk(view.draw(c)) for c in w[:candidates].split(8)])
             upright, negative = (_match(shrunk(shots), sign * samples) for sign in (1, -1))
             inverted = negative[1] > upright[1] + INVERSION_MARGIN
             best, likeness = negative if inverted else upright
-            variances, axes = torch.linalg.eigh(w.T.cov().cpu())
         self.register_buffer("shots", shots, persistent=False)
         self.register_buffer("styles", w[best])
-        # The principal axes of the base's styles, each as long as their spread along it.
-        self.register_buffer("axes", (axes * variances.clamp(min=0).sqrt()).T.contiguous())
+        self.register_buffer("axes", style_axes(w))
         # How well the lines of shots and twins coincide, from 0 to 1.
         self.register_buffer("likeness", likeness.clamp(min=0))
         # -1 if the shots have light lines where the base has dark ones, as chalk on a board has.

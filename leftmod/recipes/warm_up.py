@@ -6,17 +6,20 @@ cells. Both are regressions, which need far fewer images than the adversarial ga
 The discriminator learns to name the traits, since it would learn little from such good fakes.
 """
 
+import re
 from collections.abc import Iterable
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod.images import to_float
+from leftmod.models.layers import Dense
+from leftmod.models.pixels import to_native
+from leftmod.models.styled import StyledGenerator
 from leftmod.models.stylegan2.discriminator import Discriminator
-from leftmod.models.stylegan2.generator import Generator, Synthesis
-from leftmod.models.stylegan2.layers import Dense
+from leftmod.models.view import GeneratorView
 from leftmod.recipes.cells import Cells
 from leftmod.training import Losses, Recipe, Step
 from leftmod.training.muon import Muon
@@ -33,18 +36,23 @@ def rise_hold_fall(progress: float) -> float:
 class SynthesisWarmUp(Recipe):
     """Batches are uint8 images and their traits."""
 
-    def __init__(self, synthesis: Synthesis, w_dim: int, traits: Tensor) -> None:
+    def __init__(self, generator: StyledGenerator, traits: Tensor) -> None:
         super().__init__()
-        self.synthesis, self.traits = synthesis, traits
-        styles = torch.randn(int(traits.max()) + 1, w_dim) / traits.shape[1] ** 0.5
+        self.synthesis = synthesis = generator.synthesis
+        self.view, self.traits = GeneratorView(generator), traits
+        styles = torch.randn(int(traits.max()) + 1, generator.config.w_dim) / traits.shape[1] ** 0.5
         self.styles = nn.Parameter(styles)
         for name, parameter in synthesis.to_rgbs.named_parameters():
             if "affine" not in name:
                 parameter.data.mul_(0.1)  # Start from a blank picture, not from noise.
-        convs = {conv.weight: None for conv in synthesis.convs}
-        others = [p for p in self.parameters() if p not in convs]
+        inner = {
+            parameter: None
+            for name, parameter in synthesis.named_parameters()
+            if name.endswith("weight") and not re.search("affine|to_rgbs|norm", name)
+        }
+        others = [p for p in self.parameters() if p not in inner]
         self.optimizers = [
-            Muon(convs, lr=0.04, decay=0.1),
+            Muon(inner, lr=0.04, decay=0.1),
             torch.optim.AdamW(others, lr=0.012, betas=(0.9, 0.99), weight_decay=0.01, fused=True),
         ]
 
@@ -57,14 +65,14 @@ class SynthesisWarmUp(Recipe):
         blend = 0.4 * torch.rand(*traits.shape, 1, device=traits.device) ** 6
         w = self.styles[traits].lerp(self.styles[others], blend).sum(1)
         w = w + 0.05 * torch.randn_like(w)
-        return {"pixels": pixel_loss(self.synthesis(w), to_float(images))}
+        return {"pixels": pixel_loss(self.view.draw(w), to_float(images))}
 
     def pace(self, progress: float) -> float:
         return rise_hold_fall(progress)
 
     def samples(self) -> dict[str, Tensor]:
         w = self.styles[self.traits[:60].to(self.styles.device)].sum(1)
-        return {"the first images, redrawn from their traits": self.synthesis(w)}
+        return {"the first images, redrawn from their traits": self.view.draw(w)}
 
 
 class MappingWarmUp(Recipe):
@@ -74,17 +82,20 @@ class MappingWarmUp(Recipe):
     offset: Tensor
     preview: Tensor
 
-    def __init__(self, generator: Generator, cells: Cells, styles: Tensor, traits: Tensor) -> None:
+    def __init__(
+        self, generator: StyledGenerator, cells: Cells, styles: Tensor, traits: Tensor
+    ) -> None:
         super().__init__()
         self.generator, self.cells = generator, cells
-        first, *layers = cast(Iterable[Dense], generator.mapping.layers)
+        first, *layers = cast(Iterable[Any], generator.mapping.layers)
         with torch.no_grad():
             # The mapping ends in a leaky ReLU. Shift the styles to where that is linear, and let
             # the affines take the shift off again.
             spread, mean = torch.std_mean(F.embedding_bag(traits, styles, mode="sum"), dim=0)
             offset = 2.5 * spread - mean
-            for layer in (*generator.synthesis.convs, *generator.synthesis.to_rgbs):
-                layer.affine.bias -= layer.affine.gain * layer.affine.weight @ offset
+            for layer in generator.synthesis.modules():
+                if affine := getattr(layer, "affine", None):
+                    affine.bias -= affine.gain * affine.weight @ offset
             layers[-1].weight.mul_(0.2)
             layers[-1].bias.copy_(2.5 * spread / layers[-1].bias_gain)
             # Each unit of the first layer bends on one axis, as the cells' edges do, and stays so.
@@ -117,7 +128,7 @@ class MappingWarmUp(Recipe):
         return rise_hold_fall(progress)
 
     def samples(self) -> dict[str, Tensor]:
-        return {"samples": self.generator(self.preview)}
+        return {"samples": GeneratorView(self.generator).images(self.preview)}
 
 
 class DiscriminatorWarmUp(Recipe):
@@ -138,7 +149,7 @@ class DiscriminatorWarmUp(Recipe):
         step.descend(lambda batch: self.losses(*batch), *self.optimizers)
 
     def losses(self, images: Tensor, traits: Tensor) -> Losses:
-        *_, last = self.discriminator.features(to_float(images))
+        *_, last = self.discriminator.features(to_native(self.discriminator, to_float(images)))
         return {"traits": -self.head(last.flatten(1)).log_softmax(1).gather(1, traits).mean()}
 
     def pace(self, progress: float) -> float:

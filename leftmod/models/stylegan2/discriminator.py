@@ -10,8 +10,9 @@ import einops
 import torch
 from torch import Tensor, nn
 
-from leftmod.models.stylegan2.layers import EPSILON, Conv, Dense, Mapping
-from leftmod.models.stylegan2.resample import channels_last
+from leftmod.models.layers import EPSILON, Conv, Dense
+from leftmod.models.resample import channels_last
+from leftmod.models.styled import Mapping
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,7 @@ class DiscriminatorConfig:
     residual: bool = True
     stddev_group: int = 4
     clamp: float | None = None
+    mapping_depth: int = 8  # Of the labels.
 
 
 class Block(nn.Module):
@@ -52,6 +54,8 @@ def with_batch_stddev(x: Tensor, group: int) -> Tensor:
 
 
 class Discriminator(nn.Module):
+    maps_per_size = 2
+
     def __init__(self, config: DiscriminatorConfig) -> None:
         super().__init__()
         self.config = config
@@ -62,7 +66,18 @@ class Discriminator(nn.Module):
         self.conv = Conv(last + 1, last, 3, clamp=config.clamp)
         self.dense = Dense(last * 16, last, activate=True)
         self.out = Dense(last, last if config.classes else 1)
-        self.mapping = Mapping(0, config.classes, last, depth=8) if config.classes else None
+        self.classes = classes = config.classes
+        self.mapping = Mapping(0, classes, last, config.mapping_depth) if classes else None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.resolution, self.resolution
+
+    @property
+    def map_shapes(self) -> list[tuple[int, int]]:
+        """The channels and the side of each map that a block gives to `features`."""
+        levels = [(width, 4 << level) for level, width in enumerate(self.config.widths)]
+        return [shape for pair in pairwise(levels[::-1]) for shape in pair]
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
         """Images [batch, 3, h, w] and class indices [batch] -> logits [batch, 1]."""

@@ -1,6 +1,7 @@
 """The generator: a mapping from latents to styles, and a synthesis network that they modulate."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import cast
 
@@ -8,19 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.stylegan2.layers import (
-    ACTIVATION_GAIN,
-    EPSILON,
-    SLOPE,
-    Dense,
-    Mapping,
-    clamped,
-    normal,
-)
-from leftmod.models.stylegan2.resample import blur, channels_last, conv_up, upsample
+from leftmod.models.layers import ACTIVATION_GAIN, EPSILON, SLOPE, Dense, clamped, normal
+from leftmod.models.resample import blur, channels_last, conv_up, upsample
+from leftmod.models.styled import Mapping, StyledGenerator
 from leftmod.models.stylegan2.winograd import conv_same
 
-MEAN_STYLE_SAMPLES = 2048
 # On a CPU, small feature maps go fastest as a batch, and maps of this size one image at a time.
 LARGE_MAP = 2**21
 
@@ -34,6 +27,11 @@ class GeneratorConfig:
     classes: int = 0
     noise: bool = True
     clamp: float | None = None
+
+
+def _eager() -> bool:
+    """An exported graph must suit every batch size."""
+    return not torch.compiler.is_exporting()
 
 
 class StyledConv(nn.Module):
@@ -61,7 +59,7 @@ class StyledConv(nn.Module):
             variance = style.square() @ weight.square().sum((2, 3)).T
             scale = (variance + EPSILON).rsqrt() * (ACTIVATION_GAIN * (4 if self.up else 1))
         style, scale = style[:, :, None, None], scale[:, :, None, None]
-        if len(x) == 1 and x.numel() >= LARGE_MAP:
+        if _eager() and len(x) == 1 and x.numel() >= LARGE_MAP:
             # One large image: scale the weight, and spare the features two passes.
             x = self._convolve(x, (weight * style).mul_(scale.transpose(0, 1)), bias)
         else:
@@ -120,7 +118,7 @@ class Synthesis(nn.Module):
 
         Each 3x3 convolution's output is appended to `features`, if given.
         """
-        x = channels_last(self.constant.expand(len(w), -1, -1, -1))
+        x = channels_last(self.constant.expand(w.shape[0], -1, -1, -1))
         if torch.is_autocast_enabled(w.device.type):
             x = x.to(torch.get_autocast_dtype(w.device.type))
         per_slot = w if w.ndim == 3 else w[:, None].expand(-1, self.slots, -1)
@@ -130,7 +128,8 @@ class Synthesis(nn.Module):
         self, first: int, x: Tensor, image: Tensor | None, w: Tensor, features: list[Tensor] | None
     ) -> Tensor:
         """Finish the images, from the convolution `first` on."""
-        splittable = x.is_cpu and len(x) > 1 and features is None and not torch.is_grad_enabled()
+        plain = _eager() and features is None and not torch.is_grad_enabled()
+        splittable = plain and x.is_cpu and len(x) > 1
         styles = w.unbind(1)
         for slot in range(first, len(self.convs)):
             if splittable and slot % 2 and image is not None and x.shape[1:].numel() >= LARGE_MAP:
@@ -146,7 +145,7 @@ class Synthesis(nn.Module):
         return cast(Tensor, image)
 
 
-class Generator(nn.Module):
+class Generator(StyledGenerator):
     """Uses fresh noise in training mode, and its stored noise maps in eval mode."""
 
     def __init__(self, config: GeneratorConfig) -> None:
@@ -157,18 +156,8 @@ class Generator(nn.Module):
         self.mapping = Mapping(config.z_dim, config.classes, config.w_dim, config.mapping_depth)
         self.synthesis = Synthesis(config)
 
-    def forward(self, z: Tensor, labels: Tensor | None = None, truncation: float = 1.0) -> Tensor:
-        """Latents [batch, z_dim] and class indices [batch] -> unclipped images [batch, 3, h, w]."""
-        w = self.mapping(z, labels)
-        if truncation != 1:
-            w = self.mean_style().lerp(w, truncation)
-        return self.synthesis(w)
-
-    @torch.no_grad()
-    def mean_style(self) -> Tensor:
-        """Return the mean [1, w_dim] of the mapping as it is now, adapter included."""
-        z = torch.randn(MEAN_STYLE_SAMPLES, self.z_dim, generator=torch.Generator().manual_seed(0))
-        z = z.to(self.synthesis.constant)
-        classes = self.config.classes
-        labels = torch.arange(len(z), device=z.device) % classes if classes else None
-        return self.mapping(z, labels).mean(0, keepdim=True)
+    def resolution_of(self, layer: str) -> int:
+        """Return the side of the map that a layer writes to. The mapping counts as 4."""
+        if not (match := re.match(r"synthesis\.(\w+)\.(\d+)", layer)):
+            return 4
+        return 4 << ((int(match[2]) + 1) // 2 if match[1] == "convs" else int(match[2]))

@@ -34,9 +34,9 @@ _OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, 
 def conv_same(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.conv2d(x, weight, bias, padding=1)` for a 3x3 weight, by whichever way is faster."""
     batch, channels, height, width = x.shape
-    large = channels >= 128 and height >= 32 and batch * height * width >= 64**2
     plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled()
-    if large and plain and height % 4 == width % 4 == 0 and not torch.compiler.is_compiling():
+    tiled = plain and height % 4 == width % 4 == 0 and not torch.compiler.is_compiling()
+    if tiled and channels >= 128 and height >= 32 and batch * height * width >= 64**2:
         return _winograd(x, weight, bias)
     return F.conv2d(x, weight, bias, padding=1)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.stylegan2.resample import blur
+from leftmod.models.resample import blur
 
 SLOPE = 0.2
 ACTIVATION_GAIN = math.sqrt(2)
@@ -33,20 +33,31 @@ def unit_rms(x: Tensor) -> Tensor:
 
 
 class Dense(nn.Module):
-    """[batch, inputs] -> [batch, outputs]. `pace` slows learning, by storing larger numbers."""
+    """[..., inputs] -> [..., outputs]. `pace` slows learning, by storing larger numbers."""
 
     def __init__(
-        self, inputs: int, outputs: int, *, activate: bool = False, bias: float = 0, pace: float = 1
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        activate: bool = False,
+        bias: float | None = 0,
+        pace: float = 1,
     ) -> None:
         super().__init__()
         self.weight = nn.Parameter(normal(outputs, inputs, std=1 / pace))
-        self.bias = nn.Parameter(torch.full((outputs,), bias / pace))
+        self.bias = None if bias is None else nn.Parameter(torch.full((outputs,), bias / pace))
         self.activate = activate
         self.bias_gain = pace * (ACTIVATION_GAIN if activate else 1)
         self.gain = self.bias_gain / math.sqrt(inputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = torch.addmm(self.bias, x, self.weight.T, beta=self.bias_gain, alpha=self.gain)
+        if (bias := self.bias) is None:
+            x = F.linear(x, self.weight * self.gain)
+        else:
+            rows = x.flatten(0, -2)
+            rows = torch.addmm(bias, rows, self.weight.T, beta=self.bias_gain, alpha=self.gain)
+            x = rows.view(*x.shape[:-1], -1)
         return F.leaky_relu(x, SLOPE) if self.activate else x
 
 
@@ -78,30 +89,3 @@ class Conv(nn.Module):
         bias = None if self.bias is None else self.bias * ACTIVATION_GAIN
         x = F.conv2d(x, self.weight * self.gain, bias, stride, padding)
         return x if bias is None else clamped(F.leaky_relu_(x, SLOPE), self.clamp)
-
-
-class Mapping(nn.Module):
-    """Latents [batch, z_dim] and class indices [batch] -> styles [batch, w_dim]."""
-
-    def __init__(self, z_dim: int, classes: int, w_dim: int, depth: int) -> None:
-        super().__init__()
-        self.classes = classes
-        self.embed = Dense(classes, w_dim) if classes else None
-        inputs = [z_dim + (w_dim if classes else 0)] + [w_dim] * (depth - 1)
-        self.layers = nn.Sequential(*(Dense(n, w_dim, activate=True, pace=0.01) for n in inputs))
-
-    def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
-        if (labels is None) != (self.embed is None):
-            raise ValueError(
-                f"This network has {self.classes} classes. Pass `labels`, a class index per image."
-                if self.classes
-                else "This network has no classes. Leave `labels` out."
-            )
-        with torch.autocast(
-            z.device.type, enabled=False
-        ):  # Cheap, and its errors reach all layers.
-            x = unit_rms(z)
-            if self.embed is not None and labels is not None:
-                one_hot = F.one_hot(labels, self.classes).to(z.dtype)
-                x = torch.cat([x, unit_rms(self.embed(one_hot))], dim=1)
-            return self.layers(x)

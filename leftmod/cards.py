@@ -1,0 +1,83 @@
+"""A repo's model card. Each model in it has one marked section, and all other text is kept."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from huggingface_hub import ModelCard
+
+from leftmod import downloads, hub
+from leftmod.adapter_config import AdapterConfig
+
+CARD_NAME, PICTURE_NAME = "README.md", "samples.png"
+_LICENCE_NAME = "nvidia-source-code-license"
+
+
+@dataclass
+class Section:
+    folder: str  # In the repo. The top is ".".
+    title: str
+    about: str  # Markdown.
+    code: list[str]
+    base: str | None
+
+
+def adapter_section(repo_id: str, folder: str, config: AdapterConfig, opens: bool) -> Section:
+    """`opens` says whether `load_generator` takes the base's name."""
+    base = _literal(config.base)
+    where = "" if folder == "." else f", subfolder={_literal(folder)}"
+    code = [
+        f"model = leftmod.load_generator({base})" if opens else f"model = ...  # Your {base}.",
+        f"leftmod.load_adapter(model, {_literal(repo_id)}{where})",
+    ]
+    about = f"A LeFT adapter of rank {config.rank} for {_text(config.base)}"
+    if isinstance(count := config.training.get("images"), int):
+        about += f", trained on {count} picture(s)"
+    about += ". The base's own licence applies too"
+    if config.base in downloads.NAMED:
+        about += f": the [{downloads.LICENCE}]({downloads.licence_url(config.base)})"
+    return Section(folder, config.task, f"{about}.", code, config.base if opens else None)
+
+
+def base_section(repo_id: str, architecture: str) -> Section:
+    code = [f"model = leftmod.load_generator({_literal(repo_id)})"]
+    about = f"A {_text(architecture)} base, which leftmod adapts to a new domain from ten pictures."
+    return Section(".", repo_id.partition("/")[2], about, code, None)
+
+
+def updated_card(
+    old: str, section: Section, pictured: bool, draws: bool, license: str | None
+) -> str:
+    card = ModelCard(old if old.lstrip().startswith("---") else f"---\n{{}}\n---\n{old}")
+    data = card.data
+    data["library_name"] = data.get("library_name") or "leftmod"
+    data["tags"] = list(dict.fromkeys([*(data.get("tags") or []), "leftmod"]))
+    data["license"] = license or data.get("license") or "unknown"
+    if section.base in downloads.NAMED and data["license"] == "unknown":
+        data["license"], data["license_name"] = "other", _LICENCE_NAME
+        data["license_link"] = downloads.licence_url(str(section.base))
+    # The Hub refuses a card whose base_model does not have the form of a model's id.
+    if section.base and any(map(hub.REPO_ID.fullmatch, [section.base, f"user/{section.base}"])):
+        known = data.get("base_model") or []
+        bases = list(dict.fromkeys([*([known] if isinstance(known, str) else known), section.base]))
+        data["base_model"] = bases if len(bases) > 1 else bases[0]
+
+    folder = quote(section.folder)
+    start, end = (f"<!-- leftmod {edge}: {folder} -->" for edge in ("start", "end"))
+    drawing = ["images = leftmod.generate(model, seeds=range(8))"] if draws else []
+    code = "\n".join(["```python", "import leftmod", "", *section.code, *drawing, "```"])
+    picture = [f"![Samples]({folder}/{PICTURE_NAME})"] if pictured else []
+    body = "\n\n".join([start, f"## {_text(section.title)}", section.about, *picture, code, end])
+    before, _, rest = card.text.partition(start)
+    card.text = f"{before.rstrip()}\n\n{body}\n\n{rest.partition(end)[2].lstrip()}".rstrip() + "\n"
+    return str(card)
+
+
+def _text(text: str) -> str:
+    """Markdown that shows `text` as it is."""
+    return re.sub(r"[^\w ,.-]|_", lambda match: f"&#{ord(match[0])};", text)
+
+
+def _literal(text: str) -> str:
+    """A Python string that can end neither its code block nor its section."""
+    return repr(text).replace("`", r"\x60").replace("<", r"\x3c")

@@ -1,0 +1,63 @@
+"""`leftmod push` and `pull`. The token is the one of `hf auth login`, or HF_TOKEN."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import leftmod
+from leftmod.builtin import BASES
+from leftmod.cli import common, tasks
+from leftmod.store import AdapterStore
+
+
+@click.command(cls=common.Command)
+@click.argument("task")
+@click.argument("repo")
+@tasks.base_option
+@click.option("--subfolder", help="Where in the repo. [default: the top, if that is free]")
+@click.option("--revision", help="The branch. [default: main]")
+@click.option("--private/--public", default=True, show_default=True, help="Who may see it.")
+@click.option("--license", help="One of the Hub's identifiers, such as cc-by-4.0.")
+@click.option("--picture", type=common.PATH, help="A PNG for the card, in place of samples.")
+@common.store_option
+@common.json_option
+def push(
+    task: str, repo: str, base: str | None, store: Path, as_json: bool, **options: Any
+) -> None:
+    """Upload a task, or a base's folder, to the Hugging Face Hub with a model card.
+
+    \b
+    Examples:
+      leftmod push sketches USER/sketches
+      leftmod push ./my-base USER/my-base
+    """
+    adapters = AdapterStore(store)
+    if task not in adapters and (task in BASES or _is_base(Path(task).expanduser())):
+        model = leftmod.load_generator(task)
+    else:
+        model = tasks.generator_with([task], base, adapters)
+    commit = leftmod.push_to_hub(model, repo, **options)
+    common.report(as_json, {"repo": repo, "commit": commit}, f"Pushed: {commit}")
+
+
+@click.command(cls=common.Command)
+@click.argument("repo")
+@click.option("--task", help="The task to take, or a name for the repo's only one. [default: all]")
+@click.option("--subfolder", help="Take the task that lies there.")
+@click.option("--revision", help="A branch, tag or commit. [default: main]")
+@common.store_option
+@common.overwrite_option
+@common.json_option
+def pull(repo: str, as_json: bool, **options: Any) -> None:
+    """Download a repo's tasks from the Hugging Face Hub into the store.
+
+    Example: leftmod pull USER/sketches
+    """
+    names, commit = leftmod.pull(repo, **options)
+    text = f"Pulled {', '.join(map(repr, names))} from {repo} at {commit}."
+    common.report(as_json, {"tasks": names, "revision": commit}, text)
+
+
+def _is_base(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("config.json", "model_index.json"))

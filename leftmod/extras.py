@@ -1,0 +1,20 @@
+"""Libraries that only some users need."""
+
+from importlib import import_module
+from typing import Any
+
+_EXTRAS = {"diffusers": "diffusion", "onnxscript": "onnx"}
+
+
+class MissingExtraError(ImportError):
+    pass
+
+
+def optional(library: str) -> Any:
+    try:
+        return import_module(library)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"This needs {library}, which is not installed ({error}). "
+            f'In a clone of leftmod, run: pip install ".[{_EXTRAS[library]}]"'
+        ) from error

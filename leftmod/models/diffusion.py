@@ -1,0 +1,88 @@
+"""An unconditional diffusion model from diffusers' parts, which is called as a GAN is."""
+
+import copy
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leftmod.extras import optional
+from leftmod.settings import SAMPLING_STEPS
+
+# These schedulers add noise as they go, so a latent would not decide its image.
+_NOISY = re.compile("DDPM|Ancestral|SDE|LCM|TCD|SASolver", re.IGNORECASE)
+
+
+class Diffusion(nn.Module):
+    """A UNet, its scheduler, and an autoencoder if it works on latents."""
+
+    adapted_part = "unet"
+
+    def __init__(self, unet: Any, scheduler: Any, autoencoder: Any = None) -> None:
+        super().__init__()
+        self.unet, self.scheduler, self.autoencoder = unet, scheduler, autoencoder
+        side = unet.config.sample_size
+        height, width = (side, side) if isinstance(side, int) else side
+        self.latent_shape = (unet.config.in_channels, height, width)
+        self.z_dim = math.prod(self.latent_shape)
+        self.zoom = zoom = 1 if autoencoder is None else zoom_of(autoencoder)
+        self.resolution = zoom * height if height == width else (zoom * height, zoom * width)
+
+    def seeded_latents(self, seeds: Iterable[int]) -> Tensor:
+        """Return the noise that diffusers draws from `torch.Generator().manual_seed(seed)`."""
+        generators = (torch.Generator().manual_seed(seed) for seed in seeds)
+        return torch.stack([torch.randn(self.z_dim, generator=each) for each in generators])
+
+    def forward(self, z: Tensor, steps: int = SAMPLING_STEPS) -> Tensor:
+        """Noise [batch, z_dim] or [batch, *latent_shape] -> unclipped images."""
+        if not 1 <= steps <= (most := self.scheduler.config.num_train_timesteps):
+            raise ValueError(f"The sampling steps must be 1 to {most}, not {steps}.")
+        sampler = self.sampler()
+        sampler.set_timesteps(steps)
+        x = z.reshape(-1, *self.latent_shape) * sampler.init_noise_sigma
+        for time in sampler.timesteps:
+            predicted = self.unet(sampler.scale_model_input(x, time), time).sample
+            x = sampler.step(predicted.to(x.dtype), time, x).prev_sample
+        if self.autoencoder is None:
+            return x
+        return self.autoencoder.decode(x / self.autoencoder.config.scaling_factor).sample
+
+    def sampler(self) -> Any:
+        """Return a fresh copy of the scheduler, or DDIM in place of one that adds noise."""
+        config = self.scheduler.config
+        if _NOISY.search(f"{type(self.scheduler).__name__} {config.get('algorithm_type')}"):
+            return optional("diffusers").DDIMScheduler.from_config(config)
+        return copy.deepcopy(self.scheduler)
+
+    @torch.no_grad()
+    def encode(self, images: Tensor) -> Tensor:
+        """Images [batch, 3, h, w] in [-1, 1] -> what the UNet learns to denoise."""
+        if (self.autoencoder or self.unet).config.in_channels == 1:
+            images = images.mean(1, keepdim=True)
+        if self.autoencoder is None:
+            return images
+        encoded = self.autoencoder.encode(images)
+        latents = encoded.latents if "latents" in encoded else encoded.latent_dist.mode()
+        return latents * self.autoencoder.config.scaling_factor
+
+    def resolution_of(self, layer: str) -> int:
+        """Return the side of the grid that a layer of the UNet works on, times the zoom."""
+        last = len(self.unet.down_blocks) - 1
+        match layer.split("."):
+            case ["down_blocks", index, *_]:
+                halvings = int(index)
+            case ["up_blocks", index, *_]:
+                halvings = last - int(index)
+            case ["conv_in" | "conv_out", *_]:
+                halvings = 0
+            case _:
+                halvings = last
+        return self.zoom * self.latent_shape[1] >> halvings
+
+
+def zoom_of(autoencoder: Any) -> int:
+    """Return how many pixels a side one latent stands for."""
+    return 1 << len(autoencoder.config.block_out_channels) - 1

@@ -1,0 +1,94 @@
+"""Folders of diffusers' unconditional pipelines. Only diffusers' own classes are ever built."""
+
+from pathlib import Path
+from typing import Any
+
+from leftmod.extras import optional
+from leftmod.files import DamagedError
+from leftmod.models.diffusion import Diffusion
+from leftmod.models.readers.source import Source
+
+INDEX_NAME = "model_index.json"
+_OWN_LOOP = "Load it with diffusers, and call leftmod.wrap(pipeline.unet) in your own loop."
+_AUTOENCODERS = ("VQModel", "AutoencoderKL")
+
+
+def is_latent(source: Source) -> bool:
+    return not {"vqvae", "vae"}.isdisjoint(source.json(INDEX_NAME))
+
+
+def require_unconditional(source: Source) -> None:
+    index = source.json(INDEX_NAME)
+    unet_config = _part(source, "unet").json("config.json")
+    conditional = unet_config.get("num_class_embeds") or unet_config.get("class_embed_type")
+    if index and (_class_name(index, "unet") != "UNet2DModel" or conditional):
+        raise ValueError(
+            f"{source.path} is a {index.get('_class_name')}, and a base must be unconditional. "
+            f"{_OWN_LOOP}"
+        )
+
+
+def read_pipeline(source: Source) -> Diffusion:
+    require_unconditional(source)
+    index = source.json(INDEX_NAME)
+    scheduler = _scheduler(_class_name(index, "scheduler"), _part(source, "scheduler"))
+    names = [name for name in ("vqvae", "vae") if name in index]
+    autoencoder = read_autoencoder(_part(source, names[0])) if names else None
+    unet = _model("UNet2DModel", _part(source, "unet").path)
+    if unet.config.in_channels != unet.config.out_channels or not unet.config.sample_size:
+        raise ValueError(
+            f"The UNet in {source.path} must have a sample_size, and as many outputs as inputs. "
+            f"{_OWN_LOOP}"
+        )
+    return Diffusion(unet, scheduler, autoencoder).eval()
+
+
+def read_autoencoder(source: Source) -> Any:
+    config = source.json("config.json")
+    if (name := config.get("_class_name")) not in _AUTOENCODERS:
+        raise ValueError(f"{source.path} must hold a diffusers {' or '.join(_AUTOENCODERS)}.")
+    # CompVis's VQ models were trained on unscaled latents, and their configs predate this setting.
+    # diffusers fills in Stable Diffusion's 0.18215 for them, which spoils the images.
+    unscaled = name == "VQModel" and "scaling_factor" not in config
+    return _model(name, source.path, **({"scaling_factor": 1.0} if unscaled else {}))
+
+
+def _part(source: Source, name: str) -> Source:
+    """The oldest pipelines have no subfolders."""
+    return Source(source.path / name) if (source.path / name).is_dir() else source
+
+
+def _class_name(index: dict[str, Any], part: str) -> str:
+    entry = index.get(part)
+    return str(entry[-1]) if isinstance(entry, list) and entry else ""
+
+
+def _scheduler(name: str, source: Source) -> Any:
+    if not (config := source.json("scheduler_config.json")):
+        raise ValueError(f"{source.path} lacks scheduler_config.json. Copy the base again.")
+    kind = getattr(optional("diffusers"), name, None) if name.endswith("Scheduler") else None
+    scheduler = kind and kind.from_config(config)
+    if not hasattr(scheduler, "alphas_cumprod"):
+        raise ValueError(
+            f"{source.path} names the scheduler {name!r}, which has no DDPM noise schedule. "
+            f"{_OWN_LOOP}"
+        )
+    return scheduler
+
+
+def _model(name: str, folder: Path, **config: Any) -> Any:
+    kind = getattr(optional("diffusers"), name)
+    try:
+        model, report = kind.from_pretrained(
+            folder,
+            use_safetensors=any(folder.glob("*.safetensors")),
+            output_loading_info=True,
+            **config,
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise DamagedError(
+            f"Cannot read the {name} in {folder} ({error}). Copy it again."
+        ) from error
+    if missing := report["missing_keys"]:
+        raise ValueError(f"{folder} lacks the weight {min(missing)}. Pass a complete model.")
+    return model.float()

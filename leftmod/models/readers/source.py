@@ -1,0 +1,84 @@
+"""A file or folder that may hold a model. It is read once, however many backbones look at it."""
+
+import argparse
+import json
+import pickle
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from leftmod.models.readers.pickles import unpickle
+
+_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+
+
+class Source:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.problem: ValueError | None = None  # Why `content` is None.
+
+    @cached_property
+    def content(self) -> Any:
+        """What a file from `torch.save`, safetensors or NVIDIA holds, or else None."""
+        if not self.path.is_file():
+            return None
+        with self.path.open("rb") as file, torch.serialization.safe_globals([argparse.Namespace]):
+            head = file.read(32)
+            file.seek(0)
+            try:
+                if head.startswith(b"PK\3\4") or _LEGACY_MAGIC in head:
+                    return torch.load(file, map_location="cpu", weights_only=True)
+                if head[4:9] == b"\0\0\0\0{":
+                    return safetensors.torch.load_file(self.path)
+                return unpickle(file)
+            except Exception as error:  # Bytes of another kind can raise nearly anything in pickle.
+                self.problem = self._explain(error, head)
+                return None
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Return a JSON file of the folder, or nothing if there is no such file."""
+        path = self.path / name
+        if not path.is_file():
+            return {}
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path} is damaged ({error}). Copy the base again.") from error
+
+    def entry(self, name: str) -> Any:
+        """Return one entry of a checkpoint that is a dict, or None."""
+        return self.content.get(name) if isinstance(self.content, Mapping) else None
+
+    def state(self, *parts: str) -> dict[str, Tensor]:
+        """Return the tensors of the first of `parts` in the file, or of the file itself."""
+        found: tuple[Any, ...] = (*map(self.entry, parts), self.content, {})
+        return {
+            re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): value
+            for key, value in next(each for each in found if isinstance(each, Mapping)).items()
+            if isinstance(value, Tensor)
+        }
+
+    def _explain(self, error: Exception, head: bytes) -> ValueError:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        if (
+            isinstance(error, pickle.UnpicklingError)
+            and named
+            and head.startswith((b"\x80", b"PK"))
+        ):
+            cause = (
+                f"it calls for the code {named[1]!r}, and code in a file is never run. "
+                "Pass a checkpoint that holds state dicts, or one of NVIDIA's own pickles"
+            )
+        elif head.startswith(b"version https://git-lfs"):
+            cause = "it is a Git LFS pointer. Run `git lfs pull` to fetch the checkpoint"
+        else:
+            cause = "it is damaged, or is not a PyTorch checkpoint or a pickle. Download it again"
+        problem = ValueError(f"Cannot open {self.path}: {cause}.")
+        problem.__cause__ = error
+        return problem

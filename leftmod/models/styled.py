@@ -1,0 +1,78 @@
+"""What StyleGAN2 and StyleSwin share: a mapping from latents to styles, and truncation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from leftmod.models.layers import Dense, unit_rms
+
+MEAN_STYLE_SAMPLES = 2048
+
+
+class Mapping(nn.Module):
+    """Latents [batch, z_dim] and class indices [batch] -> styles [batch, w_dim]."""
+
+    def __init__(self, z_dim: int, classes: int, w_dim: int, depth: int) -> None:
+        super().__init__()
+        self.classes = classes
+        self.embed = Dense(classes, w_dim) if classes else None
+        inputs = [z_dim + (w_dim if classes else 0), *[w_dim] * depth][:depth]
+        self.layers = nn.Sequential(*(Dense(n, w_dim, activate=True, pace=0.01) for n in inputs))
+
+    def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
+        if (labels is None) != (self.embed is None):
+            raise ValueError(
+                f"This network has {self.classes} classes. Pass `labels`, a class index per image."
+                if self.classes
+                else "This network has no classes. Leave `labels` out."
+            )
+        # The mapping is cheap, and its rounding errors would reach every layer.
+        with torch.autocast(z.device.type, enabled=False):
+            x = unit_rms(z)
+            if self.embed is not None and labels is not None:
+                one_hot = F.one_hot(labels, self.classes).to(z.dtype)
+                x = torch.cat([x, unit_rms(self.embed(one_hot))], dim=1)
+            return self.layers(x)
+
+
+class StyledGenerator(nn.Module):
+    """`synthesis(w, features=None)` takes styles [batch, w_dim] or [batch, slots, w_dim].
+
+    It has the attribute `slots`, and appends its inner feature maps to `features`, if given.
+    """
+
+    config: Any
+    mapping: Mapping
+    synthesis: Any
+    z_dim: int
+    resolution: int
+
+    @property
+    def latent_shape(self) -> tuple[int, ...]:
+        return (self.z_dim,)
+
+    @property
+    def classes(self) -> int:
+        return self.mapping.classes
+
+    def forward(self, z: Tensor, labels: Tensor | None = None, truncation: float = 1.0) -> Tensor:
+        """Latents [batch, z_dim] and class indices [batch] -> unclipped images [batch, 3, h, w]."""
+        w = self.mapping(z, labels)
+        if truncation != 1:
+            w = self.mean_style().lerp(w, truncation)
+        return self.synthesis(w)
+
+    @torch.no_grad()
+    def mean_style(self) -> Tensor:
+        """Return the mean [1, w_dim] of the mapping as it is now, adapter included."""
+        z = torch.randn(MEAN_STYLE_SAMPLES, self.z_dim, generator=torch.Generator().manual_seed(0))
+        z = z.to(self.synthesis.constant)
+        labels = torch.arange(len(z), device=z.device) % self.classes if self.classes else None
+        return self.mapping(z, labels).mean(0, keepdim=True) + getattr(self, "mean_offset", 0)
+
+    def set_mean_style(self, mean: Tensor) -> None:
+        """Take a checkpoint's own mean style. An adapter then moves it as it moves the estimate."""
+        offset = mean.reshape(1, -1).float() - self.mean_style() + getattr(self, "mean_offset", 0)
+        self.register_buffer("mean_offset", offset, persistent=False)

@@ -1,0 +1,138 @@
+"""The generator: transformer blocks on a growing grid of tokens [batch, h, w, channels].
+
+Every linear layer has an equalised learning rate, as in StyleGAN2, so the same recipes and rates
+serve both. The reader rescales the official weights to suit.
+"""
+
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from leftmod.models.layers import Dense, normal
+from leftmod.models.pixels import IMAGENET
+from leftmod.models.resample import upsample
+from leftmod.models.styled import Mapping, StyledGenerator
+from leftmod.models.styleswin.attention import WindowAttention
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwinConfig:
+    widths: tuple[int, ...]  # Channels at 4, 8, 16... pixels.
+    heads: tuple[int, ...]
+    windows: tuple[int, ...]
+    z_dim: int = 512
+    w_dim: int = 512
+    mapping_depth: int = 8
+    mlp_ratio: int = 4
+
+
+class AdaIN(nn.Module):
+    """Normalises each channel over all tokens, then scales and shifts it by the style."""
+
+    def __init__(self, channels: int, w_dim: int) -> None:
+        super().__init__()
+        self.affine = Dense(w_dim, 2 * channels)
+
+    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+        with torch.autocast(w.device.type, enabled=False):
+            scale, shift = self.affine(w)[:, None, None].chunk(2, dim=3)
+        centred = x - x.mean((1, 2), keepdim=True)
+        variance = centred.square().mean((1, 2), keepdim=True)
+        return torch.addcmul(shift, centred, scale * (variance + 1e-5).rsqrt())
+
+
+class Block(nn.Module):
+    def __init__(self, level: int, config: SwinConfig) -> None:
+        super().__init__()
+        width, window = config.widths[level], config.windows[level]
+        shifts = (0, window // 2 if window < 4 << level else 0)
+        self.norm1 = AdaIN(width, config.w_dim)
+        self.qkv = Dense(width, 3 * width)
+        self.halves = nn.ModuleList(
+            WindowAttention(config.heads[level] // 2, window, shift) for shift in shifts
+        )
+        self.proj = Dense(width, width)
+        self.norm2 = AdaIN(width, config.w_dim)
+        self.fc1 = Dense(width, config.mlp_ratio * width)
+        self.fc2 = Dense(config.mlp_ratio * width, width)
+
+    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+        parts = self.qkv(self.norm1(x, w)).unflatten(3, (3, 2, -1)).unbind(4)
+        mixed = [attend(part) for attend, part in zip(self.halves, parts, strict=True)]
+        x = x + self.proj(torch.cat(mixed, dim=3))
+        return x + self.fc2(F.gelu(self.fc1(self.norm2(x, w))))
+
+
+class Grow(nn.Module):
+    """Doubles the grid, and tells each token where it is."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(inputs)
+        self.reduction = Dense(inputs, outputs, bias=None)
+        self.alpha = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        larger = F.interpolate(x.permute(0, 3, 1, 2), scale_factor=2, mode="bilinear")
+        x = self.reduction(self.norm(larger.permute(0, 2, 3, 1)))
+        return x + self.alpha * position_code(x.shape[1], x.shape[3], x.device).to(self.alpha)
+
+
+def position_code(side: int, channels: int, device: torch.device) -> Tensor:
+    """Return [side, side, channels], in quarters: sin x, cos x, sin y, cos y."""
+    frequencies = torch.logspace(0, -4, channels // 4, device=device)
+    angles = torch.arange(1, side + 1, device=device)[:, None] * frequencies
+    waves = torch.cat([angles.sin(), angles.cos()], dim=1).expand(side, -1, -1)
+    return torch.cat([waves, waves.transpose(0, 1)], dim=2)
+
+
+class Synthesis(nn.Module):
+    """Styles -> images. `blocks[i]` reads style slot i, and each stage has two."""
+
+    def __init__(self, config: SwinConfig) -> None:
+        super().__init__()
+        widths = config.widths
+        self.slots = 2 * len(widths)
+        self.constant = nn.Parameter(normal(widths[0], 4, 4))
+        self.blocks = nn.ModuleList(Block(slot // 2, config) for slot in range(self.slots))
+        self.grows = nn.ModuleList(map(Grow, widths, widths[1:]))
+        self.to_rgbs = nn.ModuleList(Dense(width, 3) for width in (*widths[1:], widths[-1]))
+
+    def forward(self, w: Tensor, features: list[Tensor] | None = None) -> Tensor:
+        """Each stage's tokens are appended to `features`, if given, as [batch, channels, h, w]."""
+        styles = w.unbind(1) if w.ndim == 3 else [w] * self.slots
+        x = self.constant.permute(1, 2, 0).expand(w.shape[0], -1, -1, -1).contiguous()
+        image = x.new_zeros(())
+        for stage, to_rgb in enumerate(self.to_rgbs):
+            for slot in (2 * stage, 2 * stage + 1):
+                x = self.blocks[slot](x, styles[slot])
+            growing = stage < len(self.grows)
+            x = self.grows[stage](x) if growing else x
+            if features is not None:
+                features.append(x.permute(0, 3, 1, 2))
+            with torch.autocast(w.device.type, enabled=False):
+                rgb = to_rgb(x).permute(0, 3, 1, 2)
+                image = rgb + (upsample(image) if stage and growing else image)
+        return image
+
+
+class SwinGenerator(StyledGenerator):
+    pixel_scale = IMAGENET
+
+    def __init__(self, config: SwinConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.z_dim = config.z_dim
+        self.resolution = 2 << len(config.widths)
+        self.mapping = Mapping(config.z_dim, 0, config.w_dim, config.mapping_depth)
+        self.synthesis = Synthesis(config)
+
+    def resolution_of(self, layer: str) -> int:
+        """Return the side of the grid that a layer writes to. The mapping counts as 4."""
+        if not (match := re.match(r"synthesis\.(\w+)\.(\d+)", layer)):
+            return 4
+        index = int(match[2])
+        return 4 << index // 2 if match[1] == "blocks" else min(8 << index, self.resolution)

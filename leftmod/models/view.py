@@ -1,0 +1,117 @@
+"""One way to call any generator, ours or a stranger's."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leftmod.adapters import bare
+from leftmod.models.pixels import to_standard
+from leftmod.models.styled import StyledGenerator
+from leftmod.modes import evaluating
+from leftmod.targets import find_targets
+
+
+class NotAGeneratorError(ValueError):
+    pass
+
+
+class GeneratorView:
+    """Latents are flat, [n, z_dim], and images are unclipped RGB in the standard scale.
+
+    A generator that has `latent_shape` and `resolution` is taken at its word. Any other is run once
+    to find them. A generator with no mapping has its latents for styles, in one slot.
+    """
+
+    def __init__(self, generator: nn.Module) -> None:
+        self.generator, self.model = generator, bare(generator)
+        self.styled = self.model if isinstance(self.model, StyledGenerator) else None
+        self.slots: int = self.styled.synthesis.slots if self.styled else 1
+        self.classes = self.styled.classes if self.styled else 0
+        shape, side = (getattr(self.model, name, None) for name in ("latent_shape", "resolution"))
+        self.size: tuple[int, int]
+        if shape and side:
+            self.latent_shape, self.grey = tuple(shape), False
+            self.size = (side, side) if isinstance(side, int) else side
+        else:
+            self.latent_shape, (channels, height, width) = self._probe(shape)
+            self.size, self.grey = (height, width), channels == 1
+        self.z_dim = math.prod(self.latent_shape)
+
+    @property
+    def weight(self) -> Tensor:
+        """A parameter, whose device and dtype the latents must have."""
+        return next(self.model.parameters())
+
+    def latents(self, count: int) -> Tensor:
+        return torch.randn(count, self.z_dim, device=self.weight.device)
+
+    def images(self, z: Tensor, **options: Any) -> Tensor:
+        """Call the generator as its user would."""
+        images = _first(self.generator(z.unflatten(1, self.latent_shape), **options))
+        return to_standard(self.model, 2 * images - 1 if self._ends_in_sigmoid() else images)
+
+    def require(self, option: str) -> None:
+        parameters = inspect.signature(self.model.forward).parameters.values()
+        if not any(each.name == option or each.kind is each.VAR_KEYWORD for each in parameters):
+            raise ValueError(f"A {type(self.model).__name__} takes no {option}. Leave it out.")
+
+    def styles(self, z: Tensor) -> Tensor:
+        """Map latents to styles. With classes, a latent's first entry picks one, evenly."""
+        if not self.styled:
+            return z
+        labels = (torch.special.ndtr(z[:, 0]) * self.classes).long().clamp(max=self.classes - 1)
+        return self.styled.mapping(z, labels if self.classes else None)
+
+    def draw(self, w: Tensor, features: list[Tensor] | None = None) -> Tensor:
+        """Styles [n, w_dim] or [n, slots, w_dim] -> images."""
+        if not self.styled:
+            return self.images(w.flatten(1))
+        return to_standard(self.styled, self.styled.synthesis(w, features))
+
+    def mapping_parameters(self) -> dict[str, Tensor]:
+        """Return the trainable parameters that turn latents into styles, by name."""
+        named = self.styled.mapping.named_parameters() if self.styled else ()
+        return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+    def _ends_in_sigmoid(self) -> bool:
+        layer = self.model
+        while children := list(layer.children()):
+            if not isinstance(layer, nn.Sequential) and len(children) > 1:
+                return False  # Only a sequence says which of its layers runs last.
+            layer = children[-1]
+        return isinstance(layer, nn.Sigmoid) and not hasattr(self.model, "pixel_scale")
+
+    def _probe(self, shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], torch.Size]:
+        """Return the shape of a latent that the generator takes, and of the image that it gives."""
+        if not shape:
+            z_dim = getattr(self.model, "z_dim", None) or find_targets(self.model)[0].layout.inputs
+        problems = []
+        for each in [tuple(shape)] if shape else [(z_dim,), (z_dim, 1, 1)]:
+            try:
+                with torch.no_grad(), evaluating(self.model):
+                    images = _first(self.model(self.weight.new_zeros(2, *each)))
+            except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+                problems.append(f"latents {[2, *each]} raise {error!r}")
+                continue
+            result = list(getattr(images, "shape", ()))
+            if len(result) == 4 and result[0] == 2 and result[1] in (1, 3):
+                return each, images.shape[1:]
+            problems.append(f"latents {[2, *each]} give {result or type(images).__name__}")
+        raise NotAGeneratorError(
+            f"This {type(self.model).__name__} does not map latents to images [n, 1 or 3, h, w]: "
+            f"{'; '.join(problems)}. Set its `z_dim` or `latent_shape`, or put it in a module "
+            "whose forward takes the latents alone."
+        )
+
+
+def style_axes(w: Tensor) -> Tensor:
+    """Return the principal axes of styles [n, w_dim] as rows, each as long as their spread."""
+    variances, axes = torch.linalg.eigh(torch.atleast_2d(w.T.float().cov()).cpu())
+    return (axes * variances.clamp(min=0).sqrt()).T.contiguous()
+
+
+def _first(output: Any) -> Tensor:
+    return output[0] if isinstance(output, tuple | list) else output

@@ -1,0 +1,1 @@
+"""Merged models out, for other tools."""

@@ -1,0 +1,178 @@
+"""Pushing adapters and bases to the Hugging Face Hub, and pulling adapters into a store."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from torch import nn
+
+from leftmod import cards, hub
+from leftmod.adapter_config import CONFIG_NAME
+from leftmod.adapter_files import Adapter
+from leftmod.adapter_repos import AdapterRepo
+from leftmod.adapters import activating, bare, list_adapters
+from leftmod.backbones import backbone_of
+from leftmod.grids import grid
+from leftmod.loading import load_discriminator
+from leftmod.models.readers import folder as base_folder
+from leftmod.models.readers.pipelines import INDEX_NAME
+from leftmod.models.readers.weights import NoDiscriminatorError
+from leftmod.models.view import GeneratorView, NotAGeneratorError
+from leftmod.origin import origin_of
+from leftmod.sampling import generate
+from leftmod.store import DEFAULT_STORE, AdapterStore, folder_name
+
+SAMPLES = 8
+_BASE_MARKS = [base_folder.CONFIG_NAME, INDEX_NAME]
+
+
+def push_to_hub(
+    model: nn.Module,
+    repo_id: str,
+    task: str | None = None,
+    *,
+    subfolder: str | None = None,
+    private: bool = True,
+    token: str | None = None,
+    revision: str | None = None,
+    license: str | None = None,
+    picture: str | Path | None = None,
+) -> str:
+    """Upload a task (the active one by default) with its card, and return the commit's address.
+
+    A model that has no adapters is uploaded as a base. `revision` is a branch, `license` one of
+    the Hub's identifiers, and `picture` a PNG file for the card, in place of generated samples.
+    """
+    hub.require_repo_id(repo_id)
+    if not (token or get_token()):
+        raise hub.HubError(f"Pushing needs a Hugging Face token, and there is none. {hub.LOG_IN}.")
+    is_base = not (list_adapters(model) or task or subfolder)
+    adapter = None if is_base else Adapter.of(model, task)
+    repo = _existing(repo_id, revision, token, private)
+
+    with TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        if adapter:
+            folder = _place(repo, adapter.config.task, subfolder)
+            adapter.write(root / folder)
+            opens = origin_of(bare(model)) is not None
+            section = cards.adapter_section(repo_id, folder, adapter.config, opens)
+        else:
+            section = cards.base_section(repo_id, _save_base(model, root, repo))
+        shown, draws = root / section.folder / cards.PICTURE_NAME, _draws(model)
+        if picture is not None:
+            shutil.copyfile(Path(picture).expanduser(), shown)
+        elif draws:
+            with activating(model, adapter.config.task if adapter else None):
+                grid({f"seeds 0 to {SAMPLES - 1}": generate(model, range(SAMPLES))}).save(shown)
+        old = repo.folder / cards.CARD_NAME if repo else None
+        text = old.read_text(encoding="utf-8-sig") if old and old.exists() else ""
+        card = cards.updated_card(text, section, shown.exists(), draws, license)
+        (root / cards.CARD_NAME).write_text(card, encoding="utf-8")
+
+        files = sorted(path for path in root.rglob("*") if path.is_file())
+        api = HfApi(token=token)
+        with hub.explained(repo_id, writing=True):
+            if repo is None:
+                api.create_repo(repo_id, private=private, exist_ok=True)
+            if revision:
+                api.create_branch(repo_id, branch=revision, exist_ok=True)
+            commit = api.create_commit(
+                repo_id,
+                [CommitOperationAdd(path.relative_to(root).as_posix(), path) for path in files],
+                commit_message=f"Upload {section.title!r} with leftmod",
+                revision=revision,
+                parent_commit=repo.commit if repo else None,  # Another push is never undone.
+            )
+    return str(commit.commit_url)
+
+
+def pull(
+    repo_id: str,
+    task: str | None = None,
+    *,
+    store: str | Path | AdapterStore = DEFAULT_STORE,
+    subfolder: str | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    overwrite: bool = False,
+) -> tuple[list[str], str]:
+    """Copy a repo's tasks, or one, into a store. Return their names, and the commit they are from.
+
+    The store does not change unless every adapter has arrived whole, and its name is free.
+    """
+    hub.require_repo_id(repo_id)
+    store = store if isinstance(store, AdapterStore) else AdapterStore(store)
+    repo = AdapterRepo(repo_id, revision, token, stale=False)
+    if subfolder is not None:
+        folders = [subfolder]
+    else:
+        folders = list(repo.tasks) if task is None and repo.tasks else [repo.folder_for(task)]
+    adapters = [repo.read(folder) for folder in folders]
+    named = {adapter.config.task if task is None else task: adapter for adapter in adapters}
+    if len(named) < len(adapters):
+        raise ValueError(
+            f"Tasks in {repo_id} share a name. Pass --subfolder, and a --task to call it."
+        )
+    for name in named:
+        store.folder(name) if overwrite else store.require_free(name)
+    for name, adapter in named.items():
+        store.add(adapter, name, overwrite)
+    return list(named), repo.commit
+
+
+def _existing(
+    repo_id: str, revision: str | None, token: str | None, private: bool
+) -> AdapterRepo | None:
+    """Return the repo as it is at the branch, or at the main one that it would start from."""
+    for each in dict.fromkeys([revision, None]):
+        with suppress(hub.HubNotFoundError):
+            repo = AdapterRepo(repo_id, each, token, stale=False)
+            if private and repo.private is False:
+                raise ValueError(
+                    f"{repo_id} is public, and samples can resemble private pictures. "
+                    "Pass --public (private=False in Python), or push to another repo."
+                )
+            repo.fetch([cards.CARD_NAME, *_BASE_MARKS])
+            return repo
+    return None
+
+
+def _place(repo: AdapterRepo | None, task: str, subfolder: str | None) -> str:
+    """Return the task's folder in the repo. No other model is ever replaced."""
+    if subfolder is None:
+        if repo and (folders := repo.folders_of(task)):
+            return folders[0]
+        taken = repo and any((repo.folder / name).exists() for name in (CONFIG_NAME, *_BASE_MARKS))
+        subfolder = folder_name(task) if taken else "."
+    folder = PurePosixPath(subfolder)
+    if folder.is_absolute() or ".." in folder.parts or not {"\\", ":"}.isdisjoint(subfolder):
+        raise ValueError(f"The subfolder {subfolder!r} would leave the repo. Pass a plain name.")
+    if repo and repo.tasks.get(str(folder)) != task:
+        marks = (CONFIG_NAME, *_BASE_MARKS)
+        if any((repo.folder / folder / name).exists() for name in marks):
+            raise FileExistsError(
+                f"{repo.repo_id} holds another model in {str(folder)!r}. Pass another --subfolder."
+            )
+    return str(folder)
+
+
+def _save_base(model: nn.Module, folder: Path, repo: AdapterRepo | None) -> str:
+    """Write a base with the discriminator that it came with, and return its backbone's name."""
+    if repo and (repo.folder / CONFIG_NAME).exists():
+        raise FileExistsError(f"{repo.repo_id} holds an adapter. Push the base to another repo.")
+    model, discriminator = bare(model), None
+    if origin := origin_of(model):
+        with suppress(NoDiscriminatorError, FileNotFoundError):
+            discriminator = load_discriminator(origin)
+    backbone = backbone_of(model)
+    backbone.save(folder, model, discriminator, {})
+    return backbone.name
+
+
+def _draws(model: nn.Module) -> bool:
+    with suppress(NotAGeneratorError):
+        return bool(GeneratorView(model))
+    return False

@@ -1,0 +1,164 @@
+import json
+from pathlib import Path
+
+import diffusers
+import pytest
+import safetensors.torch
+import torch
+
+import leftmod
+from leftmod.models.diffusion import Diffusion
+from leftmod.recipes.denoising import Denoising
+from tests.helpers import assert_same, tiny_pipeline, tiny_unet, trainable
+from tests.toy import interrupted_at
+
+
+def from_diffusers(pipeline, seeds, steps):
+    pipeline.set_progress_bar_config(disable=True)
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    images = pipeline(len(seeds), generators, num_inference_steps=steps, output_type="np").images
+    return torch.from_numpy(images).permute(0, 3, 1, 2) * 2 - 1
+
+
+def ours(generator, seeds=(3, 4), **options):
+    return leftmod.generate(generator, seeds, steps=4, dtype=torch.float32, **options)
+
+
+def edit(path, **changes):
+    entries = json.loads(Path(path).read_text()) | changes
+    Path(path).write_text(json.dumps({k: v for k, v in entries.items() if v is not ...}))
+
+
+@pytest.mark.parametrize("autoencoder", ["VQModel", "AutoencoderKL"])
+@pytest.mark.parametrize("scheduler", ["DDIM", "PNDM", "EulerDiscrete", "DPMSolverMultistep"])
+def test_with_no_adapter_an_ldm_samples_as_its_pipeline_does(autoencoder, scheduler):
+    pipeline = tiny_pipeline(autoencoder, scheduler)
+    pipeline.save_pretrained("ldm", safe_serialization=scheduler != "DDIM")
+    generator, expected = leftmod.load_generator("ldm"), from_diffusers(pipeline, [3, 4], 4)
+    assert (generator.resolution, generator.training) == (16, False)
+    torch.testing.assert_close(ours(generator), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours(generator, [4]), expected[1:], atol=0.02, rtol=0)
+
+
+def test_a_ddpm_is_sampled_by_ddim():
+    diffusers.DDPMPipeline(tiny_unet(), diffusers.DDPMScheduler()).save_pretrained("ddpm")
+    expected = from_diffusers(diffusers.DDIMPipeline.from_pretrained("ddpm"), [3, 4], 4)
+    torch.testing.assert_close(ours(leftmod.load_generator("ddpm")), expected, atol=1e-4, rtol=0)
+
+
+def test_a_vq_model_that_names_no_scale_is_unscaled():
+    tiny_pipeline("VQModel").save_pretrained("ldm")
+    edit("ldm/vqvae/config.json", scaling_factor=...)
+    assert leftmod.load_generator("ldm").autoencoder.config.scaling_factor == 1
+
+
+@pytest.mark.parametrize("focused", [False, True])
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample"])
+def test_the_objective_is_the_one_that_the_scheduler_names(prediction, focused):
+    scheduler, clean = diffusers.DDPMScheduler(prediction_type=prediction), torch.randn(64, 3, 4, 4)
+
+    def oracle(kind):
+        def unet(noisy, times):
+            signal = scheduler.add_noise(clean, 0 * clean, times)
+            noise = (noisy - signal) / scheduler.add_noise(0 * clean, clean**0, times)
+            velocity = scheduler.get_velocity(clean, noise, times)
+            answer = {"epsilon": noise, "v_prediction": velocity, "sample": clean}[kind]
+            return diffusers.models.unets.unet_2d.UNet2DOutput(answer)
+
+        return unet
+
+    loss = Denoising(Diffusion(tiny_unet(), scheduler), focused)
+    for kind in ("epsilon", "v_prediction", "sample"):
+        assert (loss(oracle(kind), clean)["denoising"] < 1e-6) == (kind == prediction)
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_only_the_unet_learns_the_shots_are_encoded_once_and_a_run_resumes(
+    shots, recipe, monkeypatch
+):
+    tiny_pipeline().save_pretrained("ldm")
+    counts, encode = [], Diffusion.encode
+    monkeypatch.setattr(Diffusion, "encode", lambda s, x: counts.append(len(x)) or encode(s, x))
+    options = {"recipe": recipe, "steps": 6, "checkpoint_every": 3}
+    generator = leftmod.train("t", shots, "ldm", store="whole", **options)
+    assert sum(counts) == 20
+    assert trainable(generator) == trainable(generator.unet) != []
+
+    with interrupted_at(4):
+        leftmod.train("t", shots, "ldm", **options)
+    assert_same(ours(leftmod.train("t", shots, "ldm", **options)), ours(generator))
+
+    pipeline = diffusers.LDMPipeline.from_pretrained("ldm")
+    before = from_diffusers(pipeline, [3, 4], 4)
+    leftmod.load_adapter(pipeline.unet, "adapters/t")
+    after = from_diffusers(pipeline, [3, 4], 4)
+    torch.testing.assert_close(after, ours(generator), atol=1e-4, rtol=0)
+    assert not torch.allclose(after, before, atol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_stable_diffusion_unet_wraps_learns_and_reloads(dtype):
+    def build():
+        torch.manual_seed(0)
+        return diffusers.UNet2DConditionModel(
+            block_out_channels=(8, 16),
+            down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+            up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+            layers_per_block=1,
+            cross_attention_dim=8,
+            attention_head_dim=2,
+            norm_num_groups=4,
+        ).to(dtype)
+
+    unet = build()
+    inputs = torch.randn(2, 4, 8, 8, dtype=dtype), 500, torch.randn(2, 5, 8, dtype=dtype)
+    before = unet(*inputs).sample
+    assert_same(leftmod.wrap(unet)(*inputs).sample, before)
+    assert unet.dtype == dtype
+    unet(*inputs).sample.square().mean().backward()
+    torch.optim.Adam(trainable(unet), 0.02).step()
+    after = unet(*inputs).sample
+    assert not torch.equal(after, before)
+    leftmod.save_adapter(unet, "adapter")
+    assert_same(leftmod.load_adapter(build(), "adapter")(*inputs).sample, after)
+
+
+def test_what_cannot_be_a_base_is_refused_by_name():
+    def broken(name):
+        tiny_pipeline().save_pretrained(name)
+        return name
+
+    edit(f"{broken('text')}/model_index.json", unet=["diffusers", "UNet2DConditionModel"])
+    edit(f"{broken('code')}/model_index.json", scheduler=["mine", "MyScheduler"])
+    Path("code/scheduler/mine.py").write_text("import os; os.mkdir('ran')")
+    weights = Path(broken("short"), "unet", "diffusion_pytorch_model.safetensors")
+    state = safetensors.torch.load(weights.read_bytes())
+    safetensors.torch.save_file({k: v for k, v in state.items() if k != "conv_in.bias"}, weights)
+    for source, message in {
+        "text": r"wrap\(pipeline\.unet\)",
+        "code": "MyScheduler",
+        "short": r"conv_in\.bias",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            leftmod.load_generator(source)
+    assert not Path("ran").exists()
+    with pytest.raises(ValueError, match=r"pass `pipeline\.unet`"):
+        leftmod.wrap(tiny_pipeline())
+
+
+def test_options_that_do_not_suit_the_base_are_refused(generator, shots):
+    tiny_pipeline().save_pretrained("ldm")
+    with pytest.raises(ValueError, match="takes no truncation"):
+        ours(leftmod.load_generator("ldm"), truncation=0.7)
+    with pytest.raises(ValueError, match="takes no steps"):
+        ours(generator)
+    with pytest.raises(ValueError, match="no discriminator"):
+        leftmod.train("t", shots, "ldm", discriminator="portraits")
+
+
+def test_the_published_ddpm_opens_by_its_repo_id(download):
+    generator = download(lambda: leftmod.load_generator("google/ddpm-cifar10-32"))
+    factors = leftmod.adapter_state_dict(leftmod.wrap(generator))
+    assert sum(key.endswith(".m_in") for key in factors) == 113
+    config = json.loads((leftmod.save_adapter(generator, "a") / "adapter_config.json").read_text())
+    assert config["base"] == "google/ddpm-cifar10-32"

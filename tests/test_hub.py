@@ -1,0 +1,292 @@
+"""The real Hub client, against a server on loopback."""
+
+import getpass
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard, constants, hf_api
+from PIL import Image
+
+import leftmod
+from leftmod import cards
+from tests.helpers import (
+    assert_same,
+    learned,
+    run,
+    tiny_generator,
+    tiny_pipeline,
+    tiny_unet,
+    trainable,
+)
+from tests.hub_server import TOKEN, Hub, Repo
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Points the client at the server. It reads these settings once, when it is imported."""
+    server = Hub()
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_TOKEN_PATH": str(tmp_path / "token"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+    yield server
+    server.shutdown()
+
+
+def images(model):
+    return leftmod.generate(model, range(8))
+
+
+def loaded(*arguments, **options):
+    return images(leftmod.load_adapter(tiny_generator(), "me/ink", *arguments, **options))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def card_of(hub, repo="me/ink"):
+    return ModelCard(hub.repos[repo].files()["README.md"].decode())
+
+
+def run_snippets(card):
+    results = []
+    for snippet in re.findall(r"```python\n(.*?)```", card.text, re.DOTALL):
+        exec(snippet, scope := {})
+        results.append(scope["images"])
+    return results
+
+
+@pytest.fixture
+def pushed(hub, generator):
+    leftmod.push_to_hub(learned(generator, "ink"), "me/ink")
+    return images(generator)
+
+
+def test_train_push_and_pull_into_an_empty_home_give_the_same_images(hub):
+    assert run("train", "--task", "sketches", "--steps", 2).exit_code == 0
+    assert run("generate", "--task", "sketches", "--count", 4, "--out", "here").exit_code == 0
+    assert run("push", "sketches", "me/ink").exit_code == 0
+    assert hub.repos["me/ink"].private
+
+    (home := Path("home").absolute()).mkdir()
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "XDG_"))}
+    environment |= {"HOME": str(home), "HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": "1"}
+    environment |= {"HF_TOKEN": TOKEN, "no_proxy": "127.0.0.1"}
+    for line in ("pull me/ink", "generate --task sketches --count 4 --out there"):
+        command = [sys.executable, "-m", "leftmod", *line.split()]
+        subprocess.run(command, cwd=home, env=environment, check=True)
+    assert_same(leftmod.load_images("home/there", 64), leftmod.load_images("here", 64))
+    for path, content in contents("adapters/sketches").items():
+        assert (home / path).read_bytes() == content
+
+    card, files = card_of(hub), hub.repos["me/ink"].files()
+    assert (card.data.library_name, card.data.base_model) == ("leftmod", "portraits")
+    assert card.data.license == "unknown"
+    assert Image.open(io.BytesIO(files["samples.png"])).width == 8 * 64
+    generator = leftmod.AdapterStore().load(leftmod.load_generator("portraits"), "sketches")
+    assert_same(run_snippets(card), [images(generator)])
+
+
+def test_nothing_private_is_pushed(hub, base, shots):
+    leftmod.push_to_hub(leftmod.train("t", shots, base, steps=2), "me/ink", license="mit")
+    files = hub.repos["me/ink"].files()
+    assert sorted(files) == ["README.md", "adapter_config.json", WEIGHTS, "samples.png"]
+    for secret in (base.parent, shots, Path.cwd(), TOKEN, f"/{getpass.getuser()}"):
+        assert not any(str(secret).encode() in content for content in files.values())
+    assert json.loads(files["adapter_config.json"])["training"]["images"] == 10
+    assert card_of(hub).data.license == "mit"
+
+
+def test_a_public_repo_takes_a_push_only_on_purpose(hub, generator, monkeypatch):
+    hub.repos["me/ink"] = Repo(private=False)
+    with pytest.raises(ValueError, match=r"is public.*--public"):
+        leftmod.push_to_hub(learned(generator, "ink"), "me/ink")
+    assert not hub.repos["me/ink"].files()
+    leftmod.push_to_hub(generator, "me/ink", private=False)
+    monkeypatch.delenv("HF_TOKEN")
+    assert_same(loaded(), images(generator))
+
+
+def test_revisions_and_branches(hub, generator, pushed):
+    first = hub.repos["me/ink"].sha("main")
+    trainable(generator)[0].data += 1
+    second = images(generator)
+    leftmod.push_to_hub(generator, "me/ink")
+    trainable(generator)[0].data += 1
+    leftmod.push_to_hub(generator, "me/ink", revision="draft")
+    actual = [loaded(revision=revision) for revision in (first, None, "draft")]
+    assert_same(actual, [pushed, second, images(generator)])
+    assert card_of(hub).text.count("## ink") == 1
+    with pytest.raises(OSError, match="no such revision"):
+        loaded(revision="nope")
+
+
+def test_several_tasks_share_a_repo_and_its_card(hub, base):
+    hub.repos["me/ink"] = Repo(private=True)
+    hub.repos["me/ink"].commit("main", {"README.md": b"---\nlicense: mit\n---\nMy own words."})
+    shutil.copytree(base, "tiny")
+    generator, expected = leftmod.load_generator("tiny"), {}
+    for task in ("ink", "café [50%]/*", "``` <!-- leftmod end: . --> <b>\n# x"):
+        expected[task] = images(learned(generator, task))
+    for task in [*expected, "ink"]:
+        leftmod.push_to_hub(generator, "me/ink", task)
+    assert_same(images(generator), [*expected.values()][-1])
+    assert_same({task: loaded(task) for task in expected}, expected)
+    assert_same(loaded(), expected["ink"])
+
+    card = card_of(hub)
+    assert_same(run_snippets(card), [*expected.values()])
+    assert (card.data.license, card.data.base_model) == ("mit", "tiny")
+    assert card.text.lstrip().startswith("My own words.")
+    assert "<b>" not in card.text
+    assert sorted(json.loads(run("pull", "me/ink", "--json").stdout)["tasks"]) == sorted(expected)
+    assert leftmod.AdapterStore().tasks() == sorted(expected)
+    assert leftmod.pull("me/ink", "ink", store="one")[0] == ["ink"]
+    with pytest.raises(ValueError, match=r"Cannot pick the task 'other'.*'ink'"):
+        loaded("other")
+
+
+def test_a_push_replaces_no_other_model_and_stays_in_the_repo(hub, generator, pushed):
+    learned(generator, "other")
+    with pytest.raises(FileExistsError, match="another model"):
+        leftmod.push_to_hub(generator, "me/ink", subfolder=".")
+    with pytest.raises(ValueError, match="leave the repo"):
+        leftmod.push_to_hub(generator, "me/ink", subfolder="../up")
+    hub.before_commit = lambda: hub.repos["me/ink"].commit("main", {"theirs": b"1"})
+    with pytest.raises(OSError, match="changed during this push"):
+        leftmod.push_to_hub(generator, "me/ink")
+    assert_same(loaded("my name for it"), pushed)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("no token", "private repo needs a token"),
+        ("missing", "me/ink was not found"),
+        (429, "rate limit"),
+        (503, "unavailable"),
+        ("down", "Cannot reach the Hub"),
+        ("corrupt", "corrupted"),
+    ],
+)
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_failed_pull_names_its_cause_and_leaves_the_store(
+    hub, generator, pushed, monkeypatch, fault, message, warm
+):
+    leftmod.pull("me/ink")
+    trainable(generator)[0].data += 1
+    leftmod.push_to_hub(generator, "me/ink")
+    if not warm:
+        shutil.rmtree("cache")
+    before = contents("adapters")
+    if fault == "no token":
+        monkeypatch.delenv("HF_TOKEN")
+    elif fault == "missing":
+        hub.repos.clear()
+    elif fault == "corrupt":
+        hub.corrupt = 2
+    else:
+        hub.fault = fault
+    result = run("pull", "me/ink", "--overwrite")
+    assert (result.exit_code, len(result.stderr.splitlines())) == (1, 1)
+    assert message in result.stderr
+    assert contents("adapters") == before
+    if fault == "corrupt":  # The spoiled copy in the cache does no lasting harm.
+        assert_same(loaded(), images(generator))
+
+
+@pytest.mark.parametrize(
+    ("fault", "token", "message"),
+    [
+        (None, "", "needs a Hugging Face token"),
+        (None, "hf_reader", "may not write"),
+        (429, TOKEN, "rate limit"),
+        ("down", TOKEN, "Cannot reach the Hub"),
+    ],
+)
+def test_a_failed_push_names_its_cause(hub, generator, monkeypatch, fault, token, message):
+    hub.fault = fault
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(OSError, match=message):
+        leftmod.push_to_hub(learned(generator, "ink"), "me/ink")
+    assert not hub.repos
+
+
+def test_a_pull_replaces_nothing_without_overwrite(hub, pushed):
+    leftmod.AdapterStore().save(learned(tiny_generator(), "ink"), "ink")
+    before = contents("adapters/ink")
+    assert "--overwrite" in run("pull", "me/ink").stderr
+    assert run("pull", "me/ink", "--task", "theirs").exit_code == 0
+    assert contents("adapters/ink") == before
+    assert_same(images(leftmod.AdapterStore().load(tiny_generator(), "theirs")), pushed)
+
+
+def test_the_cache_serves_offline_and_says_which_revision(hub, pushed, monkeypatch, caplog):
+    hub.fault = "down"
+    with pytest.raises(OSError, match="Cannot reach"):
+        loaded()
+    hub.fault = None
+    loaded()
+    hub.fault = "down"
+    assert_same(loaded(), pushed)
+    assert f"cached revision {hub.repos['me/ink'].sha('main')}" in caplog.text
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert leftmod.pull("me/ink") == (["ink"], hub.repos["me/ink"].sha("main"))
+
+
+@pytest.mark.parametrize("diffusion", [False, True])
+def test_a_base_is_pushed_and_loaded_the_same_way(hub, base, shots, diffusion, caplog):
+    tiny_pipeline().save_pretrained("mine") if diffusion else shutil.copytree(base, "mine")
+    assert run("push", "./mine", "me/base").exit_code == 0
+    expected = images(leftmod.load_generator("mine"))
+    hub.corrupt = 0 if diffusion else 1
+    assert_same(run_snippets(card_of(hub, "me/base")), [expected])
+
+    adapted = leftmod.train("t", shots, "me/base", steps=2)
+    assert "no discriminator" not in caplog.text
+    leftmod.push_to_hub(adapted, "me/base")
+    assert_same(run_snippets(card_of(hub, "me/base")), [expected, images(adapted)])
+
+
+def test_a_repo_of_the_other_kind_is_named(hub, base, pushed):
+    leftmod.push_to_hub(leftmod.load_generator(base), "me/base")
+    with pytest.raises(ValueError, match="holds no leftmod adapter"):
+        leftmod.load_adapter(tiny_generator(), "me/base")
+    with pytest.raises(ValueError, match="an adapter, not a base"):
+        leftmod.load_generator("me/ink")
+
+
+def test_a_model_that_draws_nothing_alone_is_pushed_with_a_picture_of_choice(hub):
+    Image.new("RGB", (5, 5)).save("mine.png")
+    unet = learned(tiny_unet(), "t")
+    leftmod.push_to_hub(unet, "me/bare")
+    assert "samples.png" not in hub.repos["me/bare"].files()
+    leftmod.push_to_hub(unet, "me/bare", picture="mine.png")
+    assert hub.repos["me/bare"].files()["samples.png"] == Path("mine.png").read_bytes()
+    again = leftmod.load_adapter(tiny_unet(), "me/bare")
+    assert_same(leftmod.adapter_state_dict(again), leftmod.adapter_state_dict(unet))
+
+
+def test_a_card_carries_nvidias_licence():
+    section = cards.Section(".", "t", "", [], "ffhq256")
+    card = ModelCard(cards.updated_card("", section, False, True, None))
+    assert (card.data.license, card.data.license_name) == ("other", "nvidia-source-code-license")
