@@ -10,7 +10,7 @@ from leftmod.files import DamagedError
 
 CONFIG_NAME = "adapter_config.json"
 WEIGHTS_NAME = "adapter_model.safetensors"
-FORMAT = 1
+FORMAT = 2
 MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors.
 
 
@@ -26,9 +26,14 @@ class AdapterConfig:
     additive: bool
     activation: str
     base: str
+    base_revision: str = ""  # Its commit, if it is from the Hub.
     training: dict[str, Any]  # The settings of the run, if leftmod trained it.
     checksum: str
     fingerprint: dict[str, list[float]]
+
+    @property
+    def base_source(self) -> str:
+        return f"{self.base}@{self.base_revision}" if self.base_revision else self.base
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"
@@ -39,6 +44,8 @@ class AdapterConfig:
             entries = json.loads(text)
             if "peft_type" in entries:
                 raise ForeignAdapterError(f"{path} is a PEFT adapter's. Open it with PEFT.")
+            if entries["format"] == 1:
+                entries |= {"format": 2, "base_revision": ""}
             if entries["format"] <= FORMAT:
                 for name, hint in get_type_hints(cls).items():
                     if not isinstance(entries[name], get_origin(hint) or hint):

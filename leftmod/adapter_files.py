@@ -18,7 +18,7 @@ from leftmod.digest import digest
 from leftmod.files import DamagedError, write_atomically
 from leftmod.fingerprint import Fingerprint, fingerprint, first_difference
 from leftmod.modulators import Design, Notes
-from leftmod.origin import base_name
+from leftmod.origin import base_name, base_revision
 from leftmod.targets import Target, find_targets
 
 
@@ -45,6 +45,7 @@ class Adapter:
             task=task,
             **asdict(first.design),
             base=base_name(model),
+            base_revision=base_revision(model),
             training=notes.training,
             checksum=checksum,
             fingerprint=fingerprint(model),

@@ -1,6 +1,5 @@
 """The adapters in a repo on the Hub: one at its top, and any number in subfolders."""
 
-import glob
 from contextlib import suppress
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -9,28 +8,21 @@ from leftmod import hub
 from leftmod.adapter_config import CONFIG_NAME, WEIGHTS_NAME, AdapterConfig, ForeignAdapterError
 from leftmod.adapter_files import Adapter
 
-CONFIGS = f"*{CONFIG_NAME}"
-
 
 class AdapterRepo(hub.Snapshot):
-    def __init__(
-        self, repo_id: str, revision: str | None, token: str | None, *, stale: bool = True
-    ) -> None:
-        super().__init__(repo_id, [CONFIGS], revision, token, stale=stale)
-
     @cached_property
     def tasks(self) -> dict[str, str]:
         """The name of the task in each subfolder. The top is "."."""
+        configs = [path for path in map(PurePosixPath, self.files) if path.name == CONFIG_NAME]
 
         def read() -> dict[str, str]:
             tasks = {}
-            for path in sorted(self.folder.rglob(CONFIG_NAME)):
+            for folder in sorted(path.parent for path in configs):
                 with suppress(ForeignAdapterError):
-                    task = AdapterConfig.read_json(path.parent).task
-                    tasks[path.parent.relative_to(self.folder).as_posix()] = task
+                    tasks[str(folder)] = AdapterConfig.read_json(self.folder / folder).task
             return tasks
 
-        return self.open([CONFIGS], read)
+        return self.open([*map(str, configs)], read)
 
     def folders_of(self, task: str | None) -> list[str]:
         return sorted((f for f, name in self.tasks.items() if name == task), key=lambda f: f != ".")
@@ -47,10 +39,12 @@ class AdapterRepo(hub.Snapshot):
         folder = PurePosixPath(subfolder)
         if str(folder) not in self.tasks:
             raise self._missing(f"the subfolder {subfolder!r}")
-        patterns = [glob.escape(str(folder / name)) for name in (CONFIG_NAME, WEIGHTS_NAME)]
-        return self.open(patterns, lambda: Adapter.read(self.folder / folder))
+        names = [str(folder / name) for name in (CONFIG_NAME, WEIGHTS_NAME)]
+        return self.open(names, lambda: Adapter.read(self.folder / folder))
 
-    def _missing(self, wanted: str) -> ValueError:
+    def _missing(self, wanted: str) -> Exception:
+        if self.outage:
+            return self.outage
         if not self.tasks:
             return ValueError(
                 f"{self.repo_id} holds no leftmod adapter. "

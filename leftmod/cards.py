@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import quote
 
 from huggingface_hub import ModelCard
@@ -19,36 +20,52 @@ class Section:
     title: str
     about: str  # Markdown.
     code: list[str]
-    base: str | None
+    base: str | None  # What an adapter adapts, or the named base that a base is a copy of.
 
 
-def adapter_section(repo_id: str, folder: str, config: AdapterConfig, opens: bool) -> Section:
-    """`opens` says whether `load_generator` takes the base's name."""
+def adapter_section(
+    repo_id: str, folder: str, config: AdapterConfig, origin: str | None
+) -> Section:
+    """`origin` is where the base was opened from, if leftmod opened it."""
     base = _literal(config.base)
+    pinned = f", revision={_literal(config.base_revision)}" if config.base_revision else ""
     where = "" if folder == "." else f", subfolder={_literal(folder)}"
     code = [
-        f"model = leftmod.load_generator({base})" if opens else f"model = ...  # Your {base}.",
+        f"model = leftmod.load_generator({base}{pinned})"
+        if origin
+        else f"model = ...  # A {base}.",
         f"leftmod.load_adapter(model, {_literal(repo_id)}{where})",
     ]
     about = f"A LeFT adapter of rank {config.rank} for {_text(config.base)}"
     if isinstance(count := config.training.get("images"), int):
         about += f", trained on {count} picture(s)"
-    about += ". The base's own licence applies too"
-    if config.base in downloads.NAMED:
-        about += f": the [{downloads.LICENCE}]({downloads.licence_url(config.base)})"
-    return Section(folder, config.task, f"{about}.", code, config.base if opens else None)
+    about += f". {_licence_of(config.base)}"
+    if origin and Path(origin).is_absolute():
+        about += " The base is not on the Hub: put your copy of it in the working folder."
+    return Section(folder, config.task, about, code, config.base if origin else None)
 
 
-def base_section(repo_id: str, architecture: str) -> Section:
+def base_section(repo_id: str, architecture: str, origin: str | None) -> Section:
     code = [f"model = leftmod.load_generator({_literal(repo_id)})"]
     about = f"A {_text(architecture)} base, which leftmod adapts to a new domain from ten pictures."
-    return Section(".", repo_id.partition("/")[2], about, code, None)
+    named = origin if origin in downloads.NAMED else None
+    about += f" It is a copy of {named}. {_licence_of(named)}" if named else ""
+    return Section(".", repo_id.partition("/")[2], about, code, named)
+
+
+def _licence_of(base: str) -> str:
+    if base in downloads.NAMED:
+        return f"The base is under the [{downloads.LICENCE}]({downloads.licence_url(base)})."
+    return "The base's own licence applies too."
 
 
 def updated_card(
     old: str, section: Section, pictured: bool, draws: bool, license: str | None
 ) -> str:
-    card = ModelCard(old if old.lstrip().startswith("---") else f"---\n{{}}\n---\n{old}")
+    try:
+        card = ModelCard(old if old.lstrip().startswith("---") else f"---\n{{}}\n---\n{old}")
+    except Exception as error:  # The YAML parser has errors of its own.
+        raise ValueError(f"The header of the repo's {CARD_NAME} is not valid. Mend it.") from error
     data = card.data
     data["library_name"] = data.get("library_name") or "leftmod"
     data["tags"] = list(dict.fromkeys([*(data.get("tags") or []), "leftmod"]))

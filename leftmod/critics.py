@@ -2,19 +2,17 @@
 
 import copy
 import logging
-from contextlib import suppress
 from pathlib import Path
 
 from torch import nn
 
 from leftmod.adapters import bare
-from leftmod.loading import load_discriminator
+from leftmod.loading import discriminator_of, load_discriminator
 from leftmod.models.foreign import ForeignDiscriminator
 from leftmod.models.patches import Trunk
-from leftmod.models.readers.weights import NoDiscriminatorError
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator
 from leftmod.models.view import GeneratorView
-from leftmod.origin import base_name, origin_of
+from leftmod.origin import base_name
 
 logger = logging.getLogger("leftmod")
 
@@ -24,9 +22,8 @@ def critic_for(view: GeneratorView, given: str | Path | nn.Module | None) -> Tru
     found = copy.deepcopy(bare(given)) if isinstance(given, nn.Module) else None
     if isinstance(given, str | Path):
         found = load_discriminator(given)
-    elif given is None and (origin := origin_of(view.model)):
-        with suppress(NoDiscriminatorError, FileNotFoundError):
-            found = load_discriminator(origin)
+    elif given is None:
+        found = discriminator_of(view.model)
     if found is None:
         logger.warning(
             "%s comes with no discriminator, so a new one is trained. "

@@ -9,6 +9,14 @@ from leftmod.backbones import backbone_of
 from leftmod.files import replacing
 from leftmod.merging import merge
 
+_BY_SUFFIX = {
+    ".onnx": "onnx",
+    ".pt": "rosinality",
+    ".pth": "rosinality",
+    ".pkl": "pickle",
+    ".safetensors": "safetensors",
+}
+
 
 def export(
     generator: nn.Module, out: str | Path, format: str | None = None, *, overwrite: bool = False
@@ -20,11 +28,11 @@ def export(
     """
     out, generator = Path(out).expanduser(), bare(generator)
     backbone = backbone_of(generator)
-    format = format or ("onnx" if out.suffix == ".onnx" else next(iter(backbone.writers)))
+    format = format or _BY_SUFFIX.get(out.suffix, next(iter(backbone.writers)))
     if format not in backbone.writers:
         raise ValueError(
             f"The format {format!r} does not suit {backbone.name}. "
-            f"Choose {' or '.join(backbone.writers)}."
+            f"Choose {' or '.join(backbone.writers)}, with --format or the suffix of --out."
         )
     occupied = any(out.iterdir()) if out.is_dir() else out.exists()
     if occupied and not overwrite:

@@ -28,6 +28,7 @@ from leftmod.grids import grid
 from leftmod.images import find_images, read_images, to_float
 from leftmod.loading import load_generator
 from leftmod.metrics.symptoms import symptoms
+from leftmod.models.readers.pipelines import from_pipeline
 from leftmod.models.view import GeneratorView
 from leftmod.origin import base_name
 from leftmod.sampling import generate
@@ -54,7 +55,7 @@ def train(
 ) -> Any:
     """Learn a task from a folder of images, store it, and return the generator with it active.
 
-    `base` is a source, or any module from latents to images.
+    `base` is a source, a diffusers pipeline, or any module from latents to images.
     Without `data`, the task is a built-in one. `options` are the fields of `TrainSettings`.
     A module passed as `base` gains the task once training has succeeded, and is otherwise left
     alone, as is `discriminator`. The same call resumes an interrupted run.
@@ -66,6 +67,8 @@ def train(
     if not overwrite:
         store.require_free(task)
     generator = load_generator(base) if isinstance(base, str | Path) else base
+    if not isinstance(generator, nn.Module):
+        generator = from_pipeline(generator)
     backbone, view = backbone_of(bare(generator)), GeneratorView(generator)
     if task in list_adapters(generator) and not overwrite:
         raise ValueError(f"The generator already has a task {task!r}. Pass overwrite=True.")

@@ -1,5 +1,7 @@
 """Repos on the Hugging Face Hub, with failures told in plain words. It does not import torch."""
 
+import glob
+import hashlib
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -34,10 +36,10 @@ def require_repo_id(repo_id: str) -> None:
 
 
 def names_a_repo(source: str | Path) -> bool:
-    """Tell `user/repo` from a path. Whatever exists on this machine is a path."""
+    """Tell `user/repo[@revision]` from a path. Whatever exists on this machine is a path."""
     return (
         isinstance(source, str)
-        and REPO_ID.fullmatch(source) is not None
+        and REPO_ID.fullmatch(source.partition("@")[0]) is not None
         and not Path(source).exists()
         and Path(source).suffix not in _FILE_SUFFIXES
     )
@@ -100,85 +102,99 @@ def _refusal(error: Exception, repo_id: str, writing: bool) -> HubError:
 
 
 class Snapshot:
-    """One commit of a repo. `folder` starts with the files that match `first`.
+    """One commit of a repo: the names of its `files`, and the `folder` that they are fetched to.
 
     If the Hub is unavailable, the cached commit serves in offline mode, or if `stale` allows it.
+    `outage` then says what went wrong, and `files` are those in the cache.
     """
 
+    folder: Path
+
     def __init__(
-        self,
-        repo_id: str,
-        first: Sequence[str],
-        revision: str | None = None,
-        token: str | None = None,
-        *,
-        stale: bool = True,
+        self, source: str, revision: str | None, token: str | None, *, stale: bool = True
     ) -> None:
         from huggingface_hub import HfApi, constants
 
-        self.repo_id, self.token, self.cached = repo_id, token, False
-        self.private: bool | None = None
+        self.repo_id, _, named = source.partition("@")
+        self.revision, self.token = revision or named or "main", token
+        self.outage: HubError | None = None
+        self.digests: dict[str, str] = {}
         try:
-            with explained(repo_id):
-                info = HfApi().repo_info(repo_id, revision=revision or "main", token=token)
-            latest, self.private = info.sha, info.private
-            self.folder = self._download(first, revision)
-            if self.commit != latest:  # On a failure the client returns its old copy, silently.
-                self.folder = self._download(first, latest)
-        except HubUnavailableError as outage:
-            if not (stale or constants.HF_HUB_OFFLINE):
+            with explained(self.repo_id):
+                info = HfApi().repo_info(
+                    self.repo_id, revision=self.revision, files_metadata=True, token=token
+                )
+        except HubError as error:
+            pinned = re.fullmatch("[0-9a-f]{40}", self.revision)  # Its cached copy cannot be old.
+            allowed = stale or constants.HF_HUB_OFFLINE
+            if not (pinned or (allowed and isinstance(error, HubUnavailableError))):
                 raise
-            self.cached = True
-            try:
-                self.folder = self._download(first, revision)
-            except FileNotFoundError:
-                raise outage from None
-            logger.warning("%s Using the cached revision %s.", outage, self.commit)
+            self._use_cache(error)
+            if not pinned:
+                logger.warning("%s Using the cached revision %s.", error, self.commit)
+        else:
+            self.commit, self.private = str(info.sha), info.private
+            self.files = [each.rfilename for each in info.siblings or ()]
+            self.digests = {f.rfilename: f.lfs.sha256 for f in info.siblings or () if f.lfs}
 
-    @property
-    def commit(self) -> str:
-        return self.folder.name
-
-    def fetch(self, patterns: Sequence[str]) -> None:
-        self._download(patterns, self.commit)
-
-    def open(self, patterns: Sequence[str], read: Callable[[], Opened]) -> Opened:
+    def open(self, names: Sequence[str], read: Callable[[], Opened]) -> Opened:
         """Fetch files and read them. The client caches a corrupted download, so try a new one."""
-        self.fetch(patterns)
-        try:
-            return read()
-        except DamagedError:
-            if self.cached:
-                raise
-        self._download(patterns, self.commit, force=True)
-        try:
-            return read()
-        except DamagedError as error:
-            raise DamagedError(
-                f"The download of {self.repo_id} at {self.commit[:7]} is corrupted, twice over. "
-                f"Try later, or ask its owner to push it again. ({error})"
-            ) from error
+        for again in (False, True):
+            try:
+                self._fetch([name for name in names if name in self.files], again)
+                return read()
+            except DamagedError as error:
+                if self.outage:
+                    raise self.outage from error
+                problem = error
+        raise DamagedError(
+            f"The download of {self.repo_id} at {self.commit[:7]} is corrupted, twice over. "
+            f"Try later, or ask its owner to push it again. ({problem})"
+        ) from problem
 
-    def _download(self, patterns: Sequence[str], revision: str | None, force: bool = False) -> Path:
+    def _use_cache(self, outage: HubError) -> None:
+        self.outage = outage
+        try:
+            self.folder = self._download([], self.revision, local_files_only=True)
+        except FileNotFoundError:
+            raise outage from None
+        self.commit, self.private = self.folder.name, None
+        cached = (path for path in self.folder.rglob("*") if path.is_file())
+        self.files = sorted(path.relative_to(self.folder).as_posix() for path in cached)
+
+    def _fetch(self, names: list[str], again: bool) -> None:
+        if self.outage or not names:
+            return
+        # Asked for by name, a revision is found offline later. But then, on a failure, the client
+        # silently returns its old copy.
+        self.folder = self._download(names, self.revision, force_download=again)
+        if self.folder.name != self.commit:
+            self.folder = self._download(names, self.commit, force_download=again)
+        for name in filter(self.digests.__contains__, names):
+            with (path := self.folder / name).open("rb") as file:
+                whole = hashlib.file_digest(file, "sha256").hexdigest() == self.digests[name]
+            if not whole:
+                path.resolve().unlink()  # Offline, there would be no digest to refuse it by.
+                raise DamagedError(f"{name} does not have the digest that the Hub gives.")
+
+    def _download(self, names: list[str], revision: str, **options: Any) -> Path:
         from huggingface_hub import snapshot_download
         from tqdm.auto import tqdm
 
         class Progress(tqdm):  # type: ignore[type-arg]
             """Shown on a terminal, once a download has taken a second."""
 
-            def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
-                options |= {"disable": None, "delay": 1}
-                super().__init__(*arguments, **options)
+            def __init__(self, *arguments: Any, name: str = "", **settings: Any) -> None:
+                settings |= {"disable": None, "delay": 1}
+                super().__init__(*arguments, **settings)
 
         with explained(self.repo_id):
             folder = snapshot_download(
                 self.repo_id,
                 revision=revision,
                 token=self.token,
-                allow_patterns=list(patterns),
-                ignore_patterns=["*.fp16.*", "*.non_ema.*"],
-                local_files_only=self.cached,
-                force_download=force,
+                allow_patterns=[*map(glob.escape, names)],
                 tqdm_class=Progress,
+                **options,
             )
         return Path(folder)

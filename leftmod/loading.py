@@ -1,6 +1,7 @@
 """Opening a base, whatever holds it and wherever it is."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,21 @@ from leftmod import adapter_config, downloads, hub
 from leftmod.adapters import adapted_part
 from leftmod.backbones import backbones, names
 from leftmod.backbones.base import Backbone
+from leftmod.base_repos import MARKS, BaseRepo
 from leftmod.builtin import BASES
 from leftmod.models.readers import folder, lfs_gan, nvidia, pipelines
 from leftmod.models.readers.source import Source
-from leftmod.origin import record_origin
+from leftmod.models.readers.weights import NoDiscriminatorError
+from leftmod.origin import origin_of, record_origin
 
 
 def load_generator(
     source: str | Path, *, revision: str | None = None, token: str | None = None
 ) -> Any:
     """Open a base in eval mode and float32: a name, a file, a folder, or a repo on the Hub."""
-    generator = _open(source, lambda found: _backbone(found).read_generator(found), revision, token)
-    by_name = source in BASES or not Path(source).expanduser().exists()
+    generator, origin = _open(source, lambda s: _backbone(s).read_generator(s), revision, token)
     for model in (generator, adapted_part(generator)):
-        record_origin(model, str(source if by_name else Path(source).expanduser().resolve()))
+        record_origin(model, origin)
     return generator
 
 
@@ -31,11 +33,19 @@ def load_discriminator(
     source: str | Path, *, revision: str | None = None, token: str | None = None
 ) -> Any:
     """Open the discriminator that was trained with a base, in eval mode and float32."""
-    return _open(source, lambda found: _backbone(found).read_discriminator(found), revision, token)
+    return _open(source, lambda s: _backbone(s).read_discriminator(s), revision, token)[0]
+
+
+def discriminator_of(generator: nn.Module) -> nn.Module | None:
+    """Open the discriminator that came with a loaded generator, if there is one."""
+    if origin := origin_of(generator):
+        with suppress(NoDiscriminatorError, FileNotFoundError):
+            return load_discriminator(origin)
+    return None
 
 
 def load_autoencoder(source: str | Path) -> Any:
-    return _open(source, pipelines.read_autoencoder)
+    return _open(source, pipelines.read_autoencoder)[0]
 
 
 def _open(
@@ -43,25 +53,27 @@ def _open(
     read: Callable[[Source], nn.Module],
     revision: str | None = None,
     token: str | None = None,
-) -> nn.Module:
-    path = BASES[str(source)] if source in BASES else Path(source).expanduser()
+) -> tuple[nn.Module, str]:
+    """Return the network, and a source that gives the same one from any folder, at any time."""
     if hub.names_a_repo(source):
-        snapshot = hub.Snapshot(str(source), ["*.json"], revision, token)
-        pipelines.require_unconditional(Source(snapshot.folder))  # Before gigabytes are fetched.
-        snapshot.fetch(wanted := ["*.safetensors"])
-        if not any(snapshot.folder.rglob("*.safetensors")):
-            wanted = ["*.bin"]
-        return snapshot.open(["*.json", *wanted], lambda: read(Source(snapshot.folder))).eval()
+        repo = BaseRepo(str(source), revision, token)
+        return repo.read(read).float().eval(), f"{repo.repo_id}@{repo.commit}"
     if revision is not None:
         raise ValueError(f"Only a repo on the Hub has revisions, and {source} is none.")
-    if source in downloads.NAMED and not path.exists():
-        path = downloads.download(str(source), check=lambda file: _backbone(Source(file)))
-    if not path.exists():
+    path, origin = Path(source).expanduser(), str(source)
+    holds_a_model = any(each.is_file() for each in (path, *(path / name for name in MARKS)))
+    if source in BASES:
+        path = BASES[origin]
+    elif source in downloads.NAMED and not holds_a_model:
+        path = downloads.download(origin, check=lambda file: _backbone(Source(file)))
+    elif path.exists():
+        origin = str(path.resolve())
+    else:
         raise FileNotFoundError(
-            f"There is no base {str(source)!r}. Pass --base a checkpoint file, a folder, a repo on "
+            f"There is no base {origin!r}. Pass --base a checkpoint file, a folder, a repo on "
             f"the Hub, or one of: {', '.join([*BASES, *downloads.NAMED])}."
         )
-    return read(Source(path)).float().eval()
+    return read(Source(path)).float().eval(), origin
 
 
 def _backbone(source: Source) -> Backbone:
@@ -85,7 +97,8 @@ def _adapter_error(path: Path) -> ValueError:
 def _unknown(source: Source) -> Exception:
     """Say what a source is, given that no backbone opens it."""
     path = source.path
-    if path.is_file() and path.with_name(folder.CONFIG_NAME).exists():
+    parts = (*MARKS, *folder.WEIGHTS_NAMES, "diffusion_pytorch_model.safetensors")
+    if path.name in parts and path.with_name(folder.CONFIG_NAME).exists():
         return ValueError(f"{path} is one part of a base. Pass its folder, {path.parent}.")
     if source.problem:
         return source.problem
@@ -103,5 +116,5 @@ def _unknown(source: Source) -> Exception:
     held = nvidia.architecture(source) or "a model of an unknown architecture"
     return ValueError(
         f"{path} holds {held}, and the backbones are {', '.join(names())}. "
-        "Build the model with its own code, and call leftmod.wrap or leftmod.train on it."
+        "Build the model with its own code, and call leftmod.wrap on it."
     )

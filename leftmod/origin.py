@@ -12,7 +12,7 @@ _ATTRIBUTE = "_leftmod_origin"
 
 
 def record_origin(model: nn.Module, source: str) -> None:
-    """`source` is a base's name, a repo's id or an absolute path."""
+    """`source` is a base's name, `user/repo@commit`, or an absolute path."""
     vars(model)[_ATTRIBUTE] = source
 
 
@@ -31,4 +31,10 @@ def base_name(model: nn.Module) -> str:
 
 
 def shared_name(origin: str) -> str:
-    return Path(origin).name if Path(origin).is_absolute() else origin
+    return Path(origin).name if Path(origin).is_absolute() else origin.partition("@")[0]
+
+
+def base_revision(model: nn.Module) -> str:
+    """Return the commit of a base from the Hub, and "" for any other."""
+    origin = origin_of(model) or ""
+    return "" if Path(origin).is_absolute() else origin.partition("@")[2]

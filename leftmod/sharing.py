@@ -1,11 +1,18 @@
 """Pushing adapters and bases to the Hugging Face Hub, and pulling adapters into a store."""
 
+import logging
 import shutil
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    get_token,
+)
 from torch import nn
 
 from leftmod import cards, hub
@@ -14,18 +21,18 @@ from leftmod.adapter_files import Adapter
 from leftmod.adapter_repos import AdapterRepo
 from leftmod.adapters import activating, bare, list_adapters
 from leftmod.backbones import backbone_of
+from leftmod.base_repos import MARKS
 from leftmod.grids import grid
-from leftmod.loading import load_discriminator
+from leftmod.loading import discriminator_of
 from leftmod.models.readers import folder as base_folder
-from leftmod.models.readers.pipelines import INDEX_NAME
-from leftmod.models.readers.weights import NoDiscriminatorError
 from leftmod.models.view import GeneratorView, NotAGeneratorError
 from leftmod.origin import origin_of
 from leftmod.sampling import generate
 from leftmod.store import DEFAULT_STORE, AdapterStore, folder_name
 
+logger = logging.getLogger("leftmod")
 SAMPLES = 8
-_BASE_MARKS = [base_folder.CONFIG_NAME, INDEX_NAME]
+TOP = PurePosixPath()
 
 
 def push_to_hub(
@@ -39,40 +46,44 @@ def push_to_hub(
     revision: str | None = None,
     license: str | None = None,
     picture: str | Path | None = None,
+    overwrite: bool = False,
 ) -> str:
     """Upload a task (the active one by default) with its card, and return the commit's address.
 
-    A model that has no adapters is uploaded as a base. `revision` is a branch, `license` one of
-    the Hub's identifiers, and `picture` a PNG file for the card, in place of generated samples.
+    A model that has no adapters is uploaded as a base, and replaces another only with `overwrite`.
+    `revision` is a branch, `license` one of the Hub's identifiers, and `picture` a PNG file for the
+    card, in place of generated samples.
     """
     hub.require_repo_id(repo_id)
     if not (token or get_token()):
         raise hub.HubError(f"Pushing needs a Hugging Face token, and there is none. {hub.LOG_IN}.")
     is_base = not (list_adapters(model) or task or subfolder)
     adapter = None if is_base else Adapter.of(model, task)
-    repo = _existing(repo_id, revision, token, private)
+    repo, origin = _existing(repo_id, revision, token, private), origin_of(bare(model))
 
     with TemporaryDirectory() as scratch:
         root = Path(scratch)
         if adapter:
             folder = _place(repo, adapter.config.task, subfolder)
             adapter.write(root / folder)
-            opens = origin_of(bare(model)) is not None
-            section = cards.adapter_section(repo_id, folder, adapter.config, opens)
+            section = cards.adapter_section(repo_id, folder, adapter.config, origin)
         else:
-            section = cards.base_section(repo_id, _save_base(model, root, repo))
+            section = cards.base_section(repo_id, _save_base(model, root, repo, overwrite), origin)
         shown, draws = root / section.folder / cards.PICTURE_NAME, _draws(model)
         if picture is not None:
             shutil.copyfile(Path(picture).expanduser(), shown)
         elif draws:
             with activating(model, adapter.config.task if adapter else None):
                 grid({f"seeds 0 to {SAMPLES - 1}": generate(model, range(SAMPLES))}).save(shown)
-        old = repo.folder / cards.CARD_NAME if repo else None
-        text = old.read_text(encoding="utf-8-sig") if old and old.exists() else ""
-        card = cards.updated_card(text, section, shown.exists(), draws, license)
+        card = cards.updated_card(_old_card(repo), section, shown.exists(), draws, license)
         (root / cards.CARD_NAME).write_text(card, encoding="utf-8")
 
-        files = sorted(path for path in root.rglob("*") if path.is_file())
+        files = {p.relative_to(root).as_posix(): p for p in sorted(root.rglob("*")) if p.is_file()}
+        outdated = (
+            {*MARKS, *base_folder.WEIGHTS_NAMES} & {*repo.files} if repo and is_base else set()
+        )
+        changes: list[CommitOperation] = [CommitOperationAdd(*each) for each in files.items()]
+        changes += map(CommitOperationDelete, sorted(outdated - files.keys()))
         api = HfApi(token=token)
         with hub.explained(repo_id, writing=True):
             if repo is None:
@@ -81,7 +92,7 @@ def push_to_hub(
                 api.create_branch(repo_id, branch=revision, exist_ok=True)
             commit = api.create_commit(
                 repo_id,
-                [CommitOperationAdd(path.relative_to(root).as_posix(), path) for path in files],
+                changes,
                 commit_message=f"Upload {section.title!r} with leftmod",
                 revision=revision,
                 parent_commit=repo.commit if repo else None,  # Another push is never undone.
@@ -103,7 +114,7 @@ def pull(
 
     The store does not change unless every adapter has arrived whole, and its name is free.
     """
-    hub.require_repo_id(repo_id)
+    hub.require_repo_id(repo_id.partition("@")[0])
     store = store if isinstance(store, AdapterStore) else AdapterStore(store)
     repo = AdapterRepo(repo_id, revision, token, stale=False)
     if subfolder is not None:
@@ -135,9 +146,20 @@ def _existing(
                     f"{repo_id} is public, and samples can resemble private pictures. "
                     "Pass --public (private=False in Python), or push to another repo."
                 )
-            repo.fetch([cards.CARD_NAME, *_BASE_MARKS])
+            if repo.private and not private:
+                logger.warning("%s stays private. Make it public in its settings.", repo_id)
             return repo
     return None
+
+
+def _old_card(repo: AdapterRepo | None) -> str:
+    if repo is None or (name := cards.CARD_NAME) not in repo.files:
+        return ""
+    return repo.open([name], lambda: (repo.folder / name).read_text(encoding="utf-8-sig"))
+
+
+def _holds(repo: AdapterRepo | None, folder: PurePosixPath, *names: str) -> bool:
+    return repo is not None and any(str(folder / name) in repo.files for name in names)
 
 
 def _place(repo: AdapterRepo | None, task: str, subfolder: str | None) -> str:
@@ -145,30 +167,25 @@ def _place(repo: AdapterRepo | None, task: str, subfolder: str | None) -> str:
     if subfolder is None:
         if repo and (folders := repo.folders_of(task)):
             return folders[0]
-        taken = repo and any((repo.folder / name).exists() for name in (CONFIG_NAME, *_BASE_MARKS))
-        subfolder = folder_name(task) if taken else "."
+        subfolder = folder_name(task) if _holds(repo, TOP, CONFIG_NAME, *MARKS) else "."
     folder = PurePosixPath(subfolder)
     if folder.is_absolute() or ".." in folder.parts or not {"\\", ":"}.isdisjoint(subfolder):
         raise ValueError(f"The subfolder {subfolder!r} would leave the repo. Pass a plain name.")
-    if repo and repo.tasks.get(str(folder)) != task:
-        marks = (CONFIG_NAME, *_BASE_MARKS)
-        if any((repo.folder / folder / name).exists() for name in marks):
-            raise FileExistsError(
-                f"{repo.repo_id} holds another model in {str(folder)!r}. Pass another --subfolder."
-            )
+    if repo and repo.tasks.get(str(folder)) != task and _holds(repo, folder, CONFIG_NAME, *MARKS):
+        raise FileExistsError(
+            f"{repo.repo_id} holds another model in {str(folder)!r}. Pass another --subfolder."
+        )
     return str(folder)
 
 
-def _save_base(model: nn.Module, folder: Path, repo: AdapterRepo | None) -> str:
+def _save_base(model: nn.Module, folder: Path, repo: AdapterRepo | None, overwrite: bool) -> str:
     """Write a base with the discriminator that it came with, and return its backbone's name."""
-    if repo and (repo.folder / CONFIG_NAME).exists():
-        raise FileExistsError(f"{repo.repo_id} holds an adapter. Push the base to another repo.")
-    model, discriminator = bare(model), None
-    if origin := origin_of(model):
-        with suppress(NoDiscriminatorError, FileNotFoundError):
-            discriminator = load_discriminator(origin)
-    backbone = backbone_of(model)
-    backbone.save(folder, model, discriminator, {})
+    if _holds(repo, TOP, CONFIG_NAME):
+        raise FileExistsError("That repo holds an adapter. Push the base to another one.")
+    if _holds(repo, TOP, *MARKS) and not overwrite:
+        raise FileExistsError("That repo holds a model. Push to another one, or pass --overwrite.")
+    backbone = backbone_of(model := bare(model))
+    backbone.save(folder, model, discriminator_of(model), {})
     return backbone.name
 
 

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from leftmod.adapter_config import CONFIG_NAME, WEIGHTS_NAME, AdapterConfig
+from leftmod.builtin import BASES
+from leftmod.downloads import NAMED
 from leftmod.files import remove_scratch, write_atomically
 from leftmod.origin import origin_of, shared_name
 
@@ -120,8 +122,8 @@ class AdapterStore:
         return model
 
     def delete(self, task: str) -> None:
-        """Remove a task and its runs. Files that leftmod did not put in its folder stay."""
-        folder = self._existing(task)
+        """Remove a task, finished or not, and its runs. Others' files in its folder stay."""
+        folder = self.folder(task) if self.run_folder(task).exists() else self._existing(task)
         with self.training(task), self._lock(task, "write"):
             if folder.is_symlink():
                 folder.unlink()
@@ -134,14 +136,16 @@ class AdapterStore:
 
     def base_of(self, task: str) -> str:
         """Return where the task's base lies, as far as the store knows, or else the base's name."""
-        name = self.config(task).base
+        config = self.config(task)
 
         def records() -> Iterator[Path]:
             yield self._base_record(task)
-            yield from self.path.glob("_runs/*/base.txt")  # A pulled task has no record of its own.
+            if config.base not in (*BASES, *NAMED):  # A pulled task has no record of its own.
+                yield from self.path.glob("_runs/*/base.txt")
 
         origins = (origin for record in records() for origin in _origins(record))
-        return next((origin for origin in origins if shared_name(origin) == name), name)
+        known = (origin for origin in origins if shared_name(origin) == config.base)
+        return config.base_source if config.base_revision else next(known, config.base)
 
     @contextmanager
     def training(self, task: str) -> Iterator[None]:

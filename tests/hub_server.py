@@ -26,7 +26,8 @@ class Repo:
 
     def commit(self, branch, changes):
         sha = sha1(f"{id(self)} {len(self.commits)}".encode())
-        self.commits[sha] = self.commits.get(self.refs.get(branch), {}) | changes
+        files = self.commits.get(self.refs.get(branch), {}) | changes
+        self.commits[sha] = {name: content for name, content in files.items() if content}
         self.refs[branch] = sha
         return sha
 
@@ -43,7 +44,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.blobs = {}, {}
+        self.repos, self.blobs, self.fetched = {}, {}, set()
         self.fault = None  # A status, or "down".
         self.corrupt = 0  # How many more downloads of weights to spoil.
         self.before_commit = lambda: None
@@ -115,6 +116,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def on_revision(self, repo, revision, _):
         siblings = [{"rfilename": name} for name in repo.files(revision)]
+        for each, content in zip(siblings, repo.files(revision).values(), strict=True):
+            if each["rfilename"].endswith("pytorch_model.safetensors"):
+                digest = hashlib.sha256(content).hexdigest()
+                each["lfs"] = {"sha256": digest, "size": len(content), "pointerSize": 1}
         sha = repo.sha(revision)
         return {"id": self.name, "sha": sha, "private": repo.private, "siblings": siblings}
 
@@ -125,6 +130,7 @@ class Handler(BaseHTTPRequestHandler):
     def on_resolve(self, repo, revision, name):
         if (content := repo.files(revision).get(name)) is None:
             raise Refusal(404, "EntryNotFound")
+        self.server.fetched.add(name)
         self.extra = {"X-Repo-Commit": repo.sha(revision), "ETag": f'"{sha1(content)}"'}
         if self.command == "GET" and name.endswith(".safetensors") and self.server.corrupt:
             self.server.corrupt -= 1
@@ -150,6 +156,9 @@ class Handler(BaseHTTPRequestHandler):
         blobs = self.server.blobs
         sha = repo.commit(
             branch,
-            {f["path"]: blobs.get(f.get("oid")) or base64.b64decode(f["content"]) for f in files},
+            {
+                f["path"]: blobs.get(f.get("oid")) or base64.b64decode(f.get("content", ""))
+                for f in files
+            },
         )
         return {"commitUrl": f"{self.server.url}/{self.name}/commit/{sha}", "commitOid": sha}

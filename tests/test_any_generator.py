@@ -68,6 +68,17 @@ def test_a_grey_generator_that_ends_in_a_sigmoid_gives_standard_images():
     torch.testing.assert_close(leftmod.generate(generator, [0]), -torch.ones(1, 3, 10, 12))
 
 
+def test_a_functional_sigmoid_counts_only_if_it_comes_last():
+    class Dark(nn.Linear):
+        def forward(self, z):
+            return self.finish((super().forward(z) - 30).sigmoid()).view(-1, 3, 2, 2)
+
+    for finish in (lambda x: x, lambda x: 2 * x - 1):
+        (generator := Dark(4, 12)).finish = finish
+        with torch.inference_mode():
+            torch.testing.assert_close(leftmod.generate(generator, [0]), -torch.ones(1, 3, 2, 2))
+
+
 def test_a_discriminator_gives_logits_and_a_map_of_each_size():
     judge, images = dcgan_judge().eval(), torch.randn(2, 3, 16, 16)
     expected = judge(images).flatten(1).logit()

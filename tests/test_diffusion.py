@@ -162,3 +162,12 @@ def test_the_published_ddpm_opens_by_its_repo_id(download):
     assert sum(key.endswith(".m_in") for key in factors) == 113
     config = json.loads((leftmod.save_adapter(generator, "a") / "adapter_config.json").read_text())
     assert config["base"] == "google/ddpm-cifar10-32"
+
+
+def test_a_pipeline_in_memory_gains_the_task(shots):
+    pipeline = tiny_pipeline()
+    generator = leftmod.train("t", shots, pipeline, steps=2)
+    assert leftmod.list_adapters(pipeline.unet) == ["t"]
+    torch.testing.assert_close(
+        from_diffusers(pipeline, [3, 4], 4), ours(generator), atol=1e-4, rtol=0
+    )

@@ -64,9 +64,12 @@ def test_a_rosinality_export_has_the_upstream_keys_shapes_and_filters(shared, re
     assert exported["args"] == {"size": 256, "latent": 512, "n_mlp": 8, "channel_multiplier": 2}
 
 
-@pytest.mark.parametrize("latent", [True, False])
-def test_diffusers_draws_the_same_images(latent):
-    pixels = diffusers.DDPMPipeline(tiny_unet(), diffusers.DDPMScheduler())
+@pytest.mark.parametrize(
+    ("latent", "scheduler"),
+    [(True, "DDIM"), (False, "DDPM"), (False, "EulerDiscrete"), (False, "DPMSolverMultistep")],
+)
+def test_diffusers_draws_the_same_images(latent, scheduler):
+    pixels = diffusers.DDPMPipeline(tiny_unet(), getattr(diffusers, f"{scheduler}Scheduler")())
     (tiny_pipeline() if latent else pixels).save_pretrained("base")
     generator = learned(leftmod.load_generator("base"))
     Path("out").mkdir()

@@ -13,10 +13,26 @@ OLD = Path(__file__).parent / "formats" / "1"
 RUN = {"data": OLD / "shots", "base": OLD / "base", "steps": 4, "checkpoint_every": 2}
 
 
+def drawn():
+    return safetensors.torch.load_file(OLD / "images.safetensors")["images"]
+
+
 def test_an_old_adapter_on_an_old_base_draws_what_it_drew():
     generator = leftmod.load_adapter(leftmod.load_generator(OLD / "base"), OLD / "adapter")
-    expected = safetensors.torch.load_file(OLD / "images.safetensors")["images"]
-    torch.testing.assert_close(leftmod.generate(generator, [0], dtype=torch.float32), expected)
+    torch.testing.assert_close(leftmod.generate(generator, [0], dtype=torch.float32), drawn())
+
+
+def test_an_adapter_of_format_2_draws_what_it_drew():
+    generator = leftmod.load_adapter(leftmod.load_generator(OLD / "base"), OLD.parent / "2/adapter")
+    torch.testing.assert_close(leftmod.generate(generator, [0], dtype=torch.float32), drawn())
+
+
+def test_an_old_pickle_of_a_whole_model_keeps_its_tasks():
+    generator = torch.load(OLD / "wrapped.pt", weights_only=False)
+    assert leftmod.list_adapters(generator) == ["first", "second"]
+    for task in ("first", None, "second"):
+        leftmod.set_adapter(generator, task)
+    torch.testing.assert_close(leftmod.generate(generator, [0], dtype=torch.float32), drawn())
 
 
 def test_an_old_checkpoint_resumes(capsys):

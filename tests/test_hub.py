@@ -26,6 +26,7 @@ from tests.helpers import (
     trainable,
 )
 from tests.hub_server import TOKEN, Hub, Repo
+from tests.nvidia import Persistent, nvidia_state, pickled
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -258,7 +259,7 @@ def test_a_base_is_pushed_and_loaded_the_same_way(hub, base, shots, diffusion, c
     tiny_pipeline().save_pretrained("mine") if diffusion else shutil.copytree(base, "mine")
     assert run("push", "./mine", "me/base").exit_code == 0
     expected = images(leftmod.load_generator("mine"))
-    hub.corrupt = 0 if diffusion else 1
+    hub.corrupt = 1
     assert_same(run_snippets(card_of(hub, "me/base")), [expected])
 
     adapted = leftmod.train("t", shots, "me/base", steps=2)
@@ -287,6 +288,40 @@ def test_a_model_that_draws_nothing_alone_is_pushed_with_a_picture_of_choice(hub
 
 
 def test_a_card_carries_nvidias_licence():
-    section = cards.Section(".", "t", "", [], "ffhq256")
+    section = cards.base_section("me/copy", "stylegan2", "ffhq256")
     card = ModelCard(cards.updated_card("", section, False, True, None))
     assert (card.data.license, card.data.license_name) == ("other", "nvidia-source-code-license")
+
+
+def test_an_adapter_keeps_the_commit_of_its_base(hub, base, shots, monkeypatch):
+    leftmod.push_to_hub(leftmod.load_generator(base), "me/base")
+    monkeypatch.delenv("HF_TOKEN")
+    adapted = leftmod.train("t", shots, leftmod.load_generator("me/base", token=TOKEN), steps=2)
+    leftmod.push_to_hub(adapted, "me/ink", token=TOKEN)
+    assert card_of(hub).data.base_model == "me/base"
+
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        leftmod.push_to_hub(tiny_generator(seed=1), "me/base")
+    leftmod.push_to_hub(tiny_generator(seed=1), "me/base", overwrite=True)
+    assert "discriminator.safetensors" not in hub.repos["me/base"].files()
+    shutil.rmtree("cache")
+    assert_same(run_snippets(card_of(hub)), [images(adapted)])
+    assert run("pull", "me/ink", "--store", "new").exit_code == 0
+    assert run("generate", "--task", "t", "--store", "new", "--out", "out").exit_code == 0
+
+
+def test_only_the_files_of_a_base_are_fetched(hub, generator, z):
+    def repo(name, files):
+        hub.repos[name] = Repo(private=False)
+        hub.repos[name].commit("main", files | {"other.safetensors": b"large"})
+        return name
+
+    tiny_pipeline().save_pretrained("ldm", safe_serialization=False)
+    old = {path.relative_to("ldm").as_posix(): content for path, content in contents("ldm").items()}
+    assert leftmod.load_generator(repo("me/old", old)).resolution == 16
+    single = {"net.pkl": pickled(G_ema=Persistent(nvidia_state(generator)))}
+    assert_same(leftmod.load_generator(repo("me/single", single))(z), generator(z))
+    with pytest.raises(ValueError, match="me/text holds no leftmod base"):
+        leftmod.load_generator(repo("me/text", {"config.json": b'{"model_type": "llama"}'}))
+    assert "other.safetensors" not in hub.fetched

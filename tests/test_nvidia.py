@@ -13,6 +13,7 @@ import torch
 import leftmod
 from leftmod import downloads
 from leftmod.models.readers import nvidia, rosinality
+from leftmod.models.readers.pickles import unpickle
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
 from tests.nvidia import Persistent, nvidia_state, pickled
 
@@ -102,6 +103,14 @@ def test_a_cut_pickle_and_an_array_of_objects_are_refused(generator):
             leftmod.load_generator("net.pkl")
 
 
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_arrays_read_alike_in_every_protocol_order_and_type(protocol):
+    values = np.arange(6).reshape(2, 3)
+    arrays = [values.astype("f4"), values.astype(">f8"), np.asfortranarray(values, "f2")]
+    for array in unpickle(io.BytesIO(pickle.dumps(arrays, protocol))):
+        assert array.tensor.tolist() == values.tolist()
+
+
 def test_truncation_starts_at_the_stored_mean_and_follows_the_adapter(generator, z):
     mean = torch.randn(8)
     loaded = opened(nvidia_state(generator) | {"mapping.w_avg": mean})
@@ -159,6 +168,7 @@ def mirror(generator, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", downloads.NAMED)
 def test_a_named_base_downloads_once_and_shows_its_licence(mirror, name, generator, z, capsys):
+    Path(name).mkdir()  # Such as a folder of its samples.
     assert_same(leftmod.load_generator(name)(z), generator(z))
     assert "non-commercial" in capsys.readouterr().err
     store = leftmod.AdapterStore("adapters")

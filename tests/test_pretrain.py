@@ -24,8 +24,10 @@ def data():
     return "data"
 
 
-def test_with_traits_the_generator_learns_each_kind_of_picture(data):
-    base = leftmod.pretrain(data, "base", traits="traits.csv", warm_up_steps=200, steps=4, **TINY)
+@pytest.mark.parametrize("arch", ["stylegan2", "styleswin"])
+def test_with_traits_the_generator_learns_each_kind_of_picture(data, arch):
+    options = {"arch": arch, "warm_up_steps": 200, "steps": 4, **TINY}
+    base = leftmod.pretrain(data, "base", traits="traits.csv", **options)
     means = leftmod.generate(leftmod.load_generator(base), range(90)).mean((2, 3))
     gaps, nearest = torch.cdist(means, torch.tensor([*COLOURS.values()]).float()).min(1)
     assert gaps.median() < 0.3

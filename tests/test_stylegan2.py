@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional as F
 
 import leftmod
-from leftmod.models.resample import blur, conv_up, upsample
+from leftmod.models.stylegan2.resample import blur, conv_up, upsample
 from leftmod.models.stylegan2.winograd import conv_same
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
 

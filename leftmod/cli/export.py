@@ -15,7 +15,7 @@ from leftmod.store import AdapterStore
 @click.option("--out", type=common.PATH, required=True, help="The file or folder to write.")
 @click.option(
     "--format",
-    help="rosinality, diffusers or onnx. [default: onnx for a .onnx file, or else the base's own]",
+    help="rosinality, diffusers or onnx. [default: what the suffix names, or the base's own]",
 )
 @common.store_option
 @common.overwrite_option

@@ -20,6 +20,7 @@ from leftmod.store import AdapterStore
 @click.option("--private/--public", default=True, show_default=True, help="Who may see it.")
 @click.option("--license", help="One of the Hub's identifiers, such as cc-by-4.0.")
 @click.option("--picture", type=common.PATH, help="A PNG for the card, in place of samples.")
+@click.option("--overwrite", is_flag=True, help="Let a base replace the model in the repo.")
 @common.store_option
 @common.json_option
 def push(

@@ -59,7 +59,9 @@ def remove(tasks: tuple[str, ...], store: Path, as_json: bool) -> None:
     """
     adapters, names = AdapterStore(store), list(dict.fromkeys(tasks))
     # A mistyped name comes first, so its error leaves the others in place.
-    for task in sorted(names, key=adapters.__contains__):
+    for task in sorted(
+        names, key=lambda each: each in adapters or adapters.run_folder(each).exists()
+    ):
         adapters.delete(task)
     common.report(as_json, {"removed": names}, f"Removed {', '.join(map(repr, names))}.")
 

@@ -51,9 +51,11 @@ class Diffusion(nn.Module):
         return self.autoencoder.decode(x / self.autoencoder.config.scaling_factor).sample
 
     def sampler(self) -> Any:
-        """Return a fresh copy of the scheduler, or DDIM in place of one that adds noise."""
-        config = self.scheduler.config
-        if _NOISY.search(f"{type(self.scheduler).__name__} {config.get('algorithm_type')}"):
+        """Return a fresh copy of the scheduler, or DDIM in place of one that does not suit."""
+        config, name = self.scheduler.config, type(self.scheduler).__name__
+        # diffusers' pixel pipelines run no other scheduler that is free of noise.
+        runs = self.autoencoder is not None or name == "DPMSolverMultistepScheduler"
+        if not runs or _NOISY.search(f"{name} {config.get('algorithm_type')}"):
             return optional("diffusers").DDIMScheduler.from_config(config)
         return copy.deepcopy(self.scheduler)
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod.models.foreign import ForeignDiscriminator
-from leftmod.models.layers import Conv
 from leftmod.models.pixels import to_native
 from leftmod.models.stylegan2 import Discriminator
+from leftmod.models.stylegan2.layers import Conv
 
 Trunk = Discriminator | ForeignDiscriminator
 

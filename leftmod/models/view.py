@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from leftmod.adapters import bare
 from leftmod.models.pixels import to_standard
-from leftmod.models.styled import StyledGenerator
+from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.modes import evaluating
 from leftmod.targets import find_targets
 
@@ -33,11 +34,12 @@ class GeneratorView:
         shape, side = (getattr(self.model, name, None) for name in ("latent_shape", "resolution"))
         self.size: tuple[int, int]
         if shape and side:
-            self.latent_shape, self.grey = tuple(shape), False
+            self.latent_shape, self.grey, self.sigmoid = tuple(shape), False, False
             self.size = (side, side) if isinstance(side, int) else side
         else:
-            self.latent_shape, (channels, height, width) = self._probe(shape)
-            self.size, self.grey = (height, width), channels == 1
+            self.latent_shape, images = self._probe(shape)
+            self.size, self.grey = (images.shape[2], images.shape[3]), images.shape[1] == 1
+            self.sigmoid = _from_sigmoid(images) and not hasattr(self.model, "pixel_scale")
         self.z_dim = math.prod(self.latent_shape)
 
     @property
@@ -51,7 +53,7 @@ class GeneratorView:
     def images(self, z: Tensor, **options: Any) -> Tensor:
         """Call the generator as its user would."""
         images = _first(self.generator(z.unflatten(1, self.latent_shape), **options))
-        return to_standard(self.model, 2 * images - 1 if self._ends_in_sigmoid() else images)
+        return to_standard(self.model, 2 * images - 1 if self.sigmoid else images)
 
     def require(self, option: str) -> None:
         parameters = inspect.signature(self.model.forward).parameters.values()
@@ -76,29 +78,22 @@ class GeneratorView:
         named = self.styled.mapping.named_parameters() if self.styled else ()
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
-    def _ends_in_sigmoid(self) -> bool:
-        layer = self.model
-        while children := list(layer.children()):
-            if not isinstance(layer, nn.Sequential) and len(children) > 1:
-                return False  # Only a sequence says which of its layers runs last.
-            layer = children[-1]
-        return isinstance(layer, nn.Sigmoid) and not hasattr(self.model, "pixel_scale")
-
-    def _probe(self, shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], torch.Size]:
-        """Return the shape of a latent that the generator takes, and of the image that it gives."""
+    def _probe(self, shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], Tensor]:
+        """Return the shape of a latent that the generator takes, and images that it gives."""
         if not shape:
             z_dim = getattr(self.model, "z_dim", None) or find_targets(self.model)[0].layout.inputs
         problems = []
         for each in [tuple(shape)] if shape else [(z_dim,), (z_dim, 1, 1)]:
             try:
-                with torch.no_grad(), evaluating(self.model):
-                    images = _first(self.model(self.weight.new_zeros(2, *each)))
+                with torch.inference_mode(False), torch.enable_grad(), evaluating(self.model):
+                    z = self.weight.new_zeros(2, *each, requires_grad=True)
+                    images = _first(self.model(z.clone()))
             except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
                 problems.append(f"latents {[2, *each]} raise {error!r}")
                 continue
             result = list(getattr(images, "shape", ()))
             if len(result) == 4 and result[0] == 2 and result[1] in (1, 3):
-                return each, images.shape[1:]
+                return each, images
             problems.append(f"latents {[2, *each]} give {result or type(images).__name__}")
         raise NotAGeneratorError(
             f"This {type(self.model).__name__} does not map latents to images [n, 1 or 3, h, w]: "
@@ -111,6 +106,14 @@ def style_axes(w: Tensor) -> Tensor:
     """Return the principal axes of styles [n, w_dim] as rows, each as long as their spread."""
     variances, axes = torch.linalg.eigh(torch.atleast_2d(w.T.float().cov()).cpu())
     return (axes * variances.clamp(min=0).sqrt()).T.contiguous()
+
+
+def _from_sigmoid(images: Tensor) -> bool:
+    """Tell from their graph whether the last arithmetic on images was a sigmoid."""
+    node = images.grad_fn
+    while node and re.match("(Unsafe)?View|Reshape|Permute|Unsqueeze|Expand|Clone", node.name()):
+        node = node.next_functions[0][0]
+    return node is not None and node.name().startswith("Sigmoid")
 
 
 def _first(output: Any) -> Tensor:

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from leftmod.digest import digest
 from leftmod.images import to_float
 from leftmod.models.pixels import to_native
-from leftmod.models.styled import StyledGenerator
 from leftmod.models.stylegan2 import Discriminator
+from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.models.view import GeneratorView
 from leftmod.recipes import gan
 from leftmod.recipes.cells import Cells

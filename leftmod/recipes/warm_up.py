@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod.images import to_float
-from leftmod.models.layers import Dense
 from leftmod.models.pixels import to_native
-from leftmod.models.styled import StyledGenerator
 from leftmod.models.stylegan2.discriminator import Discriminator
+from leftmod.models.stylegan2.layers import Dense
+from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.models.view import GeneratorView
 from leftmod.recipes.cells import Cells
 from leftmod.training import Losses, Recipe, Step
@@ -138,7 +138,8 @@ class DiscriminatorWarmUp(Recipe):
         super().__init__()
         self.discriminator = discriminator
         self.head = Dense(16 * discriminator.config.widths[0], values)
-        trained = [*discriminator.from_rgb.parameters(), *discriminator.blocks.parameters()]
+        named = discriminator.named_parameters()
+        trained = [p for name, p in named if name.startswith(("from_", "blocks."))]
         trained += self.head.parameters()
         self.optimizers = [
             Muon([p for p in trained if p.ndim > 1], lr=0.03, decay=0.1),

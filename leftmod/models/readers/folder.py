@@ -15,10 +15,11 @@ from leftmod.digest import digest
 from leftmod.files import DamagedError, write_atomically
 from leftmod.models.readers.source import Source
 from leftmod.models.readers.weights import Network, NoDiscriminatorError, Weights
-from leftmod.models.styled import StyledGenerator
+from leftmod.models.stylegan2.styled import StyledGenerator
 
 FORMAT = 1
 CONFIG_NAME = "config.json"
+WEIGHTS_NAMES = ("generator.safetensors", "discriminator.safetensors")
 
 
 def save_base(

@@ -83,7 +83,7 @@ def _shared_config(weights: Weights, settings: Settings) -> Settings:
     if settings.get("activation", "lrelu") != "lrelu" or not all(map(_FILTER.equal, filters)):
         raise ValueError(
             f"{weights.path} uses another activation or resampling filter than StyleGAN2's. "
-            "Build the model with its own code, and call leftmod.wrap or leftmod.train on it."
+            "Build the model with its own code, and call leftmod.wrap on it."
         )
     if (pace := settings.get("lr_multiplier", 0.01)) != 0.01:
         weights.scale("mapping.fc", pace / 0.01)

@@ -8,7 +8,7 @@ import math
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import torch
@@ -29,8 +29,12 @@ class Array:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         *_, shape, dtype, fortran, content = state
-        values = dtype.read(content).reshape(shape, order="F" if fortran else "C")
+        self.fill(content, dtype, shape, "F" if fortran else "C")
+
+    def fill(self, content: bytes, dtype: "_Dtype", shape: Any, order: str) -> Self:
+        values = dtype.read(content).reshape(shape, order=order)
         self.tensor = torch.from_numpy(values.astype(np.float32, order="C"))
+        return self
 
 
 class _Dtype:
@@ -67,6 +71,7 @@ _CLASSES: dict[str, type] = {
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray._reconstruct": lambda *_: Array(),
     "numpy.core.multiarray.scalar": lambda dtype, content: dtype.read(content).item(),
+    "numpy.core.numeric._frombuffer": lambda *arguments: Array().fill(*arguments),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch.storage._load_from_bytes": _storage,

@@ -17,19 +17,22 @@ def is_latent(source: Source) -> bool:
     return not {"vqvae", "vae"}.isdisjoint(source.json(INDEX_NAME))
 
 
-def require_unconditional(source: Source) -> None:
+def is_autoencoder(source: Source) -> bool:
+    return source.json("config.json").get("_class_name") in _AUTOENCODERS
+
+
+def require_unconditional(source: Source, name: object) -> None:
     index = source.json(INDEX_NAME)
     unet_config = _part(source, "unet").json("config.json")
     conditional = unet_config.get("num_class_embeds") or unet_config.get("class_embed_type")
     if index and (_class_name(index, "unet") != "UNet2DModel" or conditional):
         raise ValueError(
-            f"{source.path} is a {index.get('_class_name')}, and a base must be unconditional. "
-            f"{_OWN_LOOP}"
+            f"{name} is a {index.get('_class_name')}, and a base must be unconditional. {_OWN_LOOP}"
         )
 
 
 def read_pipeline(source: Source) -> Diffusion:
-    require_unconditional(source)
+    require_unconditional(source, source.path)
     index = source.json(INDEX_NAME)
     scheduler = _scheduler(_class_name(index, "scheduler"), _part(source, "scheduler"))
     names = [name for name in ("vqvae", "vae") if name in index]
@@ -43,12 +46,23 @@ def read_pipeline(source: Source) -> Diffusion:
     return Diffusion(unet, scheduler, autoencoder).eval()
 
 
+def from_pipeline(pipeline: Any) -> Diffusion:
+    """Return a model that shares the parts of a pipeline in memory."""
+    if type(getattr(pipeline, "unet", None)).__name__ != "UNet2DModel":
+        raise ValueError(
+            f"A {type(pipeline).__name__} is neither a torch module nor an unconditional pipeline. "
+            "For a text-to-image one, call leftmod.wrap(pipeline.unet) in your own loop."
+        )
+    return Diffusion(pipeline.unet, pipeline.scheduler, getattr(pipeline, "vqvae", None))
+
+
 def read_autoencoder(source: Source) -> Any:
     config = source.json("config.json")
-    if (name := config.get("_class_name")) not in _AUTOENCODERS:
+    if not is_autoencoder(source):
         raise ValueError(f"{source.path} must hold a diffusers {' or '.join(_AUTOENCODERS)}.")
     # CompVis's VQ models were trained on unscaled latents, and their configs predate this setting.
     # diffusers fills in Stable Diffusion's 0.18215 for them, which spoils the images.
+    name = config["_class_name"]
     unscaled = name == "VQModel" and "scaling_factor" not in config
     return _model(name, source.path, **({"scaling_factor": 1.0} if unscaled else {}))
 

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from leftmod.files import DamagedError
 from leftmod.models.readers.pickles import unpickle
 
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
@@ -49,7 +50,7 @@ class Source:
         try:
             return dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
-            raise ValueError(f"{path} is damaged ({error}). Copy the base again.") from error
+            raise DamagedError(f"{path} is damaged ({error}). Copy the base again.") from error
 
     def entry(self, name: str) -> Any:
         """Return one entry of a checkpoint that is a dict, or None."""

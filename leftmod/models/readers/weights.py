@@ -56,7 +56,7 @@ class Weights:
         if extra := min((key for key in unused if key.endswith(".weight")), default=None):
             raise ValueError(
                 f"{self.path} has the weight {extra}, which the standard architecture lacks. "
-                "Build the model with its own code, and call leftmod.wrap or leftmod.train on it."
+                "Build the model with its own code, and call leftmod.wrap on it."
             )
         network.load_state_dict(tensors, assign=True)
         return network.eval()

@@ -10,9 +10,8 @@ import einops
 import torch
 from torch import Tensor, nn
 
-from leftmod.models.layers import EPSILON, Conv, Dense
-from leftmod.models.resample import channels_last
-from leftmod.models.styled import Mapping
+from leftmod.models.stylegan2.layers import EPSILON, Conv, Dense, Mapping
+from leftmod.models.stylegan2.resample import channels_last
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +65,12 @@ class Discriminator(nn.Module):
         self.conv = Conv(last + 1, last, 3, clamp=config.clamp)
         self.dense = Dense(last * 16, last, activate=True)
         self.out = Dense(last, last if config.classes else 1)
-        self.classes = classes = config.classes
+        classes = config.classes
         self.mapping = Mapping(0, classes, last, config.mapping_depth) if classes else None
+
+    @property
+    def classes(self) -> int:
+        return self.config.classes
 
     @property
     def size(self) -> tuple[int, int]:

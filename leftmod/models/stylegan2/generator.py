@@ -9,9 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.layers import ACTIVATION_GAIN, EPSILON, SLOPE, Dense, clamped, normal
-from leftmod.models.resample import blur, channels_last, conv_up, upsample
-from leftmod.models.styled import Mapping, StyledGenerator
+from leftmod.models.stylegan2.layers import (
+    ACTIVATION_GAIN,
+    EPSILON,
+    SLOPE,
+    Dense,
+    Mapping,
+    clamped,
+    normal,
+)
+from leftmod.models.stylegan2.resample import blur, channels_last, conv_up, upsample
+from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.models.stylegan2.winograd import conv_same
 
 # On a CPU, small feature maps go fastest as a batch, and maps of this size one image at a time.

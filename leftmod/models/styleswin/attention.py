@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.layers import normal
+from leftmod.models.stylegan2.layers import normal
 
 APART = -100.0  # Added to the logit of two tokens that share a window only by wrapping around.
 

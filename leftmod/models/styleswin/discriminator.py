@@ -8,11 +8,11 @@ import einops
 import torch
 from torch import Tensor, nn
 
-from leftmod.models.layers import Conv
 from leftmod.models.pixels import IMAGENET
-from leftmod.models.resample import blur, channels_last
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig
 from leftmod.models.stylegan2.discriminator import Block
+from leftmod.models.stylegan2.layers import Conv
+from leftmod.models.stylegan2.resample import blur, channels_last
 
 
 def haar(images: Tensor) -> Tensor:

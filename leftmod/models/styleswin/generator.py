@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.layers import Dense, normal
 from leftmod.models.pixels import IMAGENET
-from leftmod.models.resample import upsample
-from leftmod.models.styled import Mapping, StyledGenerator
+from leftmod.models.stylegan2.layers import Dense, Mapping, normal
+from leftmod.models.stylegan2.resample import upsample
+from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.models.styleswin.attention import WindowAttention
 
 

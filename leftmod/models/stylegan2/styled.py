@@ -1,40 +1,13 @@
-"""What StyleGAN2 and StyleSwin share: a mapping from latents to styles, and truncation."""
+"""What StyleGAN2 and StyleSwin share: how a generator of styles is called, and truncation."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from leftmod.models.layers import Dense, unit_rms
+from leftmod.models.stylegan2.layers import Mapping
 
 MEAN_STYLE_SAMPLES = 2048
-
-
-class Mapping(nn.Module):
-    """Latents [batch, z_dim] and class indices [batch] -> styles [batch, w_dim]."""
-
-    def __init__(self, z_dim: int, classes: int, w_dim: int, depth: int) -> None:
-        super().__init__()
-        self.classes = classes
-        self.embed = Dense(classes, w_dim) if classes else None
-        inputs = [z_dim + (w_dim if classes else 0), *[w_dim] * depth][:depth]
-        self.layers = nn.Sequential(*(Dense(n, w_dim, activate=True, pace=0.01) for n in inputs))
-
-    def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
-        if (labels is None) != (self.embed is None):
-            raise ValueError(
-                f"This network has {self.classes} classes. Pass `labels`, a class index per image."
-                if self.classes
-                else "This network has no classes. Leave `labels` out."
-            )
-        # The mapping is cheap, and its rounding errors would reach every layer.
-        with torch.autocast(z.device.type, enabled=False):
-            x = unit_rms(z)
-            if self.embed is not None and labels is not None:
-                one_hot = F.one_hot(labels, self.classes).to(z.dtype)
-                x = torch.cat([x, unit_rms(self.embed(one_hot))], dim=1)
-            return self.layers(x)
 
 
 class StyledGenerator(nn.Module):

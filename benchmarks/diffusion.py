@@ -1,0 +1,138 @@
+"""LeFT beside PEFT's LoRA on a diffusion base, given the same training time.
+
+    pip install ".[diffusion]" peft
+    python benchmarks/diffusion.py SHOTS HELD_OUT --out DIR
+
+Each row is scored on DINOv2 features against the held-out pictures. DIR gets the samples, and a
+row that is already there is not trained again.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import peft
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import leftmod
+from leftmod.devices import best_device
+from leftmod.grids import grid
+from leftmod.images import to_float
+from leftmod.models.pixels import IMAGENET
+from leftmod.recipes.denoising import Denoising, encoded
+from leftmod.recipes.few_shot import FewShot
+from leftmod.settings import TrainSettings
+
+FEATURES, FEATURE_SIZE = "facebook/dinov2-small", 112
+ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+Trainer = Callable[[Any], int]
+
+
+def left(shots: Path, out: Path) -> Trainer:
+    def train(model: Any) -> int:
+        FewShot.samples = lambda self: {}  # type: ignore[method-assign]
+        leftmod.train("left", shots, model, store=out, overwrite=True)
+        return leftmod.AdapterStore(out).config("left").training["steps"]
+
+    return train
+
+
+def lora(shots: Path, seconds: float, everywhere: bool, rate: float) -> Trainer:
+    """Rank 4, with leftmod's own batch size, mirroring, loss and schedule."""
+
+    def train(model: Any) -> int:
+        start, steps = time.process_time(), 0
+        kinds = nn.Conv2d | nn.Linear
+        layers = [name for name, layer in model.unet.named_modules() if isinstance(layer, kinds)]
+        config = peft.LoraConfig(
+            r=4, lora_alpha=4, target_modules=layers if everywhere else ATTENTION
+        )
+        peft.inject_adapter_in_model(config, model.unet.to(memory_format=torch.channels_last))
+        images = leftmod.load_images(shots, model.resolution)
+        data = encoded(model, torch.cat([images, images.flip(3)])).to(model.unet.device)
+        loss = Denoising(model, focused=True).to(data.device)
+        optimizer = torch.optim.Adam(trainable(model), betas=(0.9, 0.99), fused=True)
+        while (progress := (time.process_time() - start) / seconds) < 1:
+            optimizer.param_groups[0]["lr"] = rate * min(1, 0.1 + 20 * progress, 2 - 2 * progress)
+            batch = data[torch.randperm(len(data))[: TrainSettings.batch_size]]
+            loss(model.unet, batch)["denoising"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            steps += 1
+        return steps
+
+    return train
+
+
+def trainable(model: Any) -> list[Tensor]:
+    return [parameter for parameter in model.unet.parameters() if parameter.requires_grad]
+
+
+def run(path: Path, base: str, count: int, train: Trainer | None) -> dict[str, Any]:
+    if not path.exists():
+        torch.manual_seed(0)
+        model = leftmod.load_generator(base).to(best_device())
+        start = time.process_time()
+        steps = train(model) if train else 0
+        row = {"seconds": time.process_time() - start, "steps": steps}
+        row["parameters"] = sum(p.numel() for p in trainable(model)) if train else 0
+        torch.save(row | {"images": leftmod.generate(model, range(count))}, path)
+    return torch.load(path)
+
+
+@torch.no_grad()
+def embed(network: nn.Module, images: Tensor) -> Tensor:
+    mean, std = torch.tensor(IMAGENET)[..., None, None]
+    large = (F.interpolate(batch, FEATURE_SIZE, mode="bicubic") for batch in images.split(32))
+    return torch.cat([network(((x + 1) / 2 - mean) / std).pooler_output for x in large]).double()
+
+
+def kid(a: Tensor, b: Tensor) -> float:
+    """The unbiased squared MMD under the cubic kernel (Binkowski et al., 2018)."""
+    aa, bb, ab = ((x @ y.T / x.shape[1] + 1) ** 3 for x, y in ((a, a), (b, b), (a, b)))
+    within = sum((k.sum() - k.trace()) / (len(k) * (len(k) - 1)) for k in (aa, bb))
+    return float(within - 2 * ab.mean())
+
+
+@click.command(help=__doc__)
+@click.argument("shots", type=Path)
+@click.argument("held_out", type=Path)
+@click.option("--out", type=Path, required=True)
+@click.option("--base", default="google/ddpm-cifar10-32", show_default=True)
+@click.option("--count", default=48, show_default=True, help="Samples of each row.")
+@click.option("--rate", "rates", default=[0.003], multiple=True, help="LoRA's learning rates.")
+def main(shots: Path, held_out: Path, out: Path, base: str, count: int, rates: list[float]) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    rows = {"The base": run(out / "base.pt", base, count, None)}
+    rows["LeFT, rank 1"] = ours = run(out / "left.pt", base, count, left(shots, out))
+    for rate in rates:
+        for everywhere, where in ((True, "every layer"), (False, "attention")):
+            train = lora(shots, ours["seconds"], everywhere, rate)
+            path = out / f"lora-{where}-{rate}.pt"
+            rows[f"LoRA, rank 4, {where}, rate {rate}"] = run(path, base, count, train)
+
+    side, network = ours["images"].shape[2], transformers.AutoModel.from_pretrained(FEATURES)
+    taught, unseen = (to_float(leftmod.load_images(each, side)) for each in (shots, held_out))
+    real = embed(network, unseen)
+    rows["Held-out pictures"], reference = {"images": unseen[:count]}, real[count:]
+    for name, row in rows.items():
+        features, flat = embed(network, row["images"]), row["images"].flatten(1)
+        nearest = torch.cdist(flat, torch.cat([taught, taught.flip(3)]).flatten(1)).amin(1)
+        scores = {
+            "kid": kid(features, reference),
+            "spread": float(torch.pdist(features).mean() / torch.pdist(reference).mean()),
+            "from_shots": float(nearest.median() / flat.shape[1] ** 0.5),
+        }
+        print(name, json.dumps({k: v for k, v in row.items() if k != "images"} | scores))
+    pictures = {"The shots": taught} | {name: row["images"] for name, row in rows.items()}
+    grid(pictures, columns=24).save(out / "samples.png")
+
+
+if __name__ == "__main__":
+    main()
