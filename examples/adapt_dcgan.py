@@ -39,7 +39,8 @@ def main(task: str, steps: int, store: str) -> None:
     torch.manual_seed(0)
     generator = imitate_portraits(4 * steps)
 
-    leftmod.train(task, base=generator, steps=steps, store=store)  # Or add discriminator=...
+    # So few layers need a higher rank. If you have the discriminator, pass it too.
+    leftmod.train(task, base=generator, rank=8, steps=steps, store=store)
 
     print(leftmod.summary(generator))
     print(f"Picture: {AdapterStore(store).picture(task)}")

@@ -48,7 +48,7 @@ def critic_for(view: GeneratorView, given: str | Path | nn.Module | None) -> Tru
 
 def _new(view: GeneratorView) -> Discriminator:
     levels = max(2, (max(view.size) - 1).bit_length() - 1)
-    widths = tuple(min(256, 32 << level) for level in reversed(range(levels)))
+    widths = tuple(min(256, 16 << level) for level in reversed(range(levels)))
     if isinstance(view.model, Generator):
         widths = view.model.config.widths
     return Discriminator(DiscriminatorConfig(widths=widths))

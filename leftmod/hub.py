@@ -108,6 +108,7 @@ class Snapshot:
     `outage` then says what went wrong, and `files` are those in the cache.
     """
 
+    commit: str
     folder: Path
 
     def __init__(
@@ -121,7 +122,7 @@ class Snapshot:
         self.digests: dict[str, str] = {}
         try:
             with explained(self.repo_id):
-                info = HfApi().repo_info(
+                info = HfApi().model_info(
                     self.repo_id, revision=self.revision, files_metadata=True, token=token
                 )
         except HubError as error:

@@ -81,7 +81,9 @@ class TrainSettings(RunSettings):
         "Inside the conv modulators: relu, identity, sigmoid, tanh, leaky_relu, gelu or silu.",
     )
     flip: bool | None = setting(
-        None, "Mirror half of the training images. [default: except for the fast recipe on a GAN]"
+        None,
+        "Mirror half of the training images. [default: for paper, and for fast on a diffusion "
+        "base that draws either way round]",
     )
 
 

@@ -1,5 +1,7 @@
 """`leftmod.train` on generators that belong to no backbone."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -93,3 +95,9 @@ def test_what_does_not_fit_is_refused_before_training(white):
     with pytest.raises(ValueError, match="cannot judge the generator's 16x16"):
         leftmod.train("t", white, dcgan(), discriminator=grey_judge())
     assert leftmod.AdapterStore("adapters").tasks() == []
+
+
+def test_the_example_adapts_its_dcgan():
+    example = Path(__file__).parents[1] / "examples" / "adapt_dcgan.py"
+    subprocess.run([sys.executable, example, "--steps", "5"], check=True)
+    assert leftmod.AdapterStore("dcgan-adapters").config("martians").base == "Generator"

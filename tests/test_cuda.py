@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import leftmod
+from tests.helpers import learned, tiny_generator, tiny_pipeline, tiny_swin
+from tests.test_any_generator import dcgan
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -21,3 +23,25 @@ def test_a_task_trained_on_the_gpu_loads_on_the_cpu(precision):
     colour = leftmod.generate(generator, range(16)).std(1).mean()
     leftmod.AdapterStore("adapters").load(generator, "sketches")
     assert leftmod.generate(generator, range(16)).std(1).mean() < colour / 3
+
+
+@pytest.mark.parametrize("build", [tiny_swin, tiny_pipeline, dcgan])
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_every_backbone_trains_and_draws_on_the_gpu(build, recipe, shots, request):
+    if recipe == "paper" and build is not tiny_pipeline:
+        request.getfixturevalue("vgg")
+    generator = leftmod.train("t", shots, build(), recipe=recipe, steps=5)
+    expected = leftmod.generate(generator, range(4), dtype=torch.float32)
+    images = leftmod.generate(generator.cuda(), range(4), dtype=torch.float32)
+    assert (images - expected).abs().mean() < 0.03
+
+
+def test_idle_tasks_follow_the_model_to_the_gpu_and_a_picture_is_projected_there():
+    store, trained = leftmod.AdapterStore(), tiny_generator()
+    for task in "ba":
+        store.save(learned(trained, task), task)
+    served = store.load_all(tiny_generator()).cuda()
+    picture = leftmod.generate(tiny_generator(), [123])[0]
+    projection = leftmod.project(served, picture, steps=60)
+    leftmod.set_adapter(served, "a")
+    assert (projection.draw(served) - projection.draw(trained)).abs().mean() < 0.01

@@ -8,7 +8,8 @@ import torch
 
 import leftmod
 from leftmod.models.diffusion import Diffusion
-from leftmod.recipes.denoising import Denoising
+from leftmod.recipes.denoising import Denoising, FewShotDenoising
+from leftmod.settings import TrainSettings
 from tests.helpers import assert_same, tiny_pipeline, tiny_unet, trainable
 from tests.toy import interrupted_at
 
@@ -171,3 +172,14 @@ def test_a_pipeline_in_memory_gains_the_task(shots):
     torch.testing.assert_close(
         from_diffusers(pipeline, [3, 4], 4), ours(generator), atol=1e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize(("bias", "flip", "count"), [(0, None, 20), (9, None, 10), (9, True, 20)])
+def test_shots_are_mirrored_unless_the_base_faces_one_way(bias, flip, count, monkeypatch):
+    shots = torch.zeros(10, 3, 16, 16, dtype=torch.uint8)
+    shots[..., :8] = 255
+    monkeypatch.setattr(
+        Denoising, "forward", lambda *call: {"denoising": 1 + bias * call[2][..., -1].relu().mean()}
+    )
+    model = leftmod.wrap(Diffusion(tiny_unet(), diffusers.DDPMScheduler()))
+    assert len(FewShotDenoising(model, shots, TrainSettings(flip=flip)).data) == count

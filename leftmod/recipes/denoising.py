@@ -24,8 +24,10 @@ from leftmod.training.processes import processes
 
 RATE, PAPER_RATE = 0.03, 0.002
 ADDITIVE_RATE = 0.002  # Such a term moves all of a layer's outputs at once, so it must go slowly.
-FOCUS, FOCUS_SPREAD = -0.5, 2.2  # Of the log signal-to-noise ratios that `focused` draws.
-MAX_WEIGHT = 16
+FOCUS, FOCUS_SPREAD = -0.5, 2.0  # Of the log signal-to-noise ratios that `focused` draws.
+FOCUS_SHARE = 0.4  # Neglected levels would be spoiled, and the noisiest set the overall colour.
+MAX_WEIGHT = 30
+ONE_SIDED = 1.15  # A base that finds mirrored shots this much harder has its figures face one way.
 ENCODED_PIXELS = 2**16  # At once.
 
 
@@ -53,7 +55,8 @@ class Denoising(nn.Module):
             )
         quantiles, weights = torch.arange(1, len(signal) + 1) / len(signal), signal**0
         if focused:
-            quantiles = torch.special.ndtr((FOCUS - signal.logit()) / FOCUS_SPREAD)
+            middle = torch.special.ndtr((FOCUS - signal.logit()) / FOCUS_SPREAD)
+            quantiles = quantiles.lerp(middle, FOCUS_SHARE)
             weights = (1 / by_prediction[self.prediction]).sqrt().clamp(max=MAX_WEIGHT)
         for name, values in (
             ("signal", signal),
@@ -89,10 +92,15 @@ class FewShotDenoising(FewShot):
 
     def __init__(self, generator: Diffusion, shots: Tensor, settings: TrainSettings) -> None:
         super().__init__(generator, shots, flip=settings.flip is not False)
-        images = torch.cat([shots, shots.flip(3)]) if self.flip else shots
-        self.data = TensorDataset(encoded(generator, images))
         self.fast = settings.recipe == "fast"
-        self.denoising = Denoising(generator, focused=self.fast)
+        self.denoising = Denoising(generator, focused=self.fast).to(generator.unet.device)
+        latents = encoded(generator, shots)
+        if self.flip:
+            mirrored = encoded(generator, shots.flip(3))
+            if self.fast and settings.flip is None:
+                self.flip = self._difficulty(mirrored) < ONE_SIDED * self._difficulty(latents)
+            latents = torch.cat([latents, mirrored]) if self.flip else latents
+        self.data = TensorDataset(latents)
         generator.unet.to(memory_format=torch.channels_last)
         factors = {n: p for n, p in generator.named_parameters() if p.requires_grad}
         groups = [
@@ -103,6 +111,14 @@ class FewShotDenoising(FewShot):
             for additive, rate in ((False, RATE), (True, ADDITIVE_RATE))
         ]
         self.optimizers = [torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)]
+
+    @torch.no_grad()
+    def _difficulty(self, latents: Tensor) -> float:
+        """Return the base's loss on some latents, under the same noise at every call."""
+        unet = self.generator.unet
+        with seeded(0, device=unet.device):
+            losses = [self.denoising(unet, x.to(unet.device)) for x in latents[:16].split(4)]
+        return sum(float(each["denoising"]) for each in losses)
 
     def step(self, step: Step) -> None:
         step.descend(lambda batch: self.denoising(self.generator.unet, *batch), *self.optimizers)
