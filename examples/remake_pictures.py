@@ -1,4 +1,4 @@
-"""Remake every picture in the docs, by training the built-in tasks with the default settings.
+"""Remake the docs' pictures of `portraits`, by training the built-in tasks with the default settings.
 
     python examples/remake_pictures.py
 
@@ -16,16 +16,27 @@ from render_avatars import portrait, render
 from torch import Tensor
 
 import leftmod
+from leftmod.adapters import Resolutions
 from leftmod.builtin import DEFAULT_BASE, TASKS
 from leftmod.grids import grid
 from leftmod.images import to_float
 
 PICTURES = Path(__file__).parents[1] / "docs" / "pictures"
 SEEDS = range(10)
+BLENDS: list[tuple[str, dict[str, float], Resolutions]] = [
+    ("sunglasses", {"sunglasses": 1}, None),
+    ("martians:0.5", {"martians": 0.5}, None),
+    ("sunglasses + martians", {"sunglasses": 1, "martians": 1}, None),
+    (
+        "sunglasses@4-16 + martians@32-64",
+        {"sunglasses": 1, "martians": 1},
+        {"sunglasses": (4, 16), "martians": (32, 64)},
+    ),
+]
 
 
-def save(name: str, blocks: dict[str, Tensor]) -> None:
-    sheet = grid(blocks)
+def save(name: str, blocks: dict[str, Tensor], columns: int = 10) -> None:
+    sheet = grid(blocks, columns)
     sheet = sheet.resize((sheet.width * 3 // 2, sheet.height * 3 // 2), Image.Resampling.LANCZOS)
     PICTURES.mkdir(exist_ok=True)
     sheet.save(PICTURES / f"{name}.png", optimize=True)
@@ -59,6 +70,21 @@ def main(folder: str) -> None:
     for task in TASKS:
         before |= {f"{task}: the shots": shots[task], f"{task}: the result": results[task]}
     save("tasks", before)
+
+    rows = []
+    for avatar in real_avatars(4, size):
+        projection = leftmod.project(generator, avatar)
+        rows.append(avatar)
+        for each in (None, *TASKS):
+            leftmod.set_adapter(generator, each)
+            rows.append(projection.draw(generator))
+    save("restyle", {f"avatar, base, {', '.join(TASKS)}": torch.stack(rows)}, len(TASKS) + 2)
+
+    blends = {}
+    for caption, weights, resolutions in BLENDS:
+        leftmod.set_adapter(generator, weights, resolutions=resolutions)
+        blends[caption] = leftmod.generate(generator, SEEDS)
+    save("blends", blends)
 
 
 if __name__ == "__main__":
