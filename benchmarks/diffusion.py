@@ -1,6 +1,6 @@
 """LeFT beside PEFT's LoRA on a diffusion base, given the same training time.
 
-    pip install ".[diffusion]" peft
+    pip install ".[diffusion,metrics]"
     python benchmarks/diffusion.py SHOTS HELD_OUT --out DIR
 
 Each row is scored on DINOv2 features against the held-out pictures. DIR gets the samples, and a
@@ -16,20 +16,20 @@ from typing import Any
 import click
 import peft
 import torch
-import transformers
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 import leftmod
 from leftmod.devices import best_device
 from leftmod.grids import grid
-from leftmod.images import to_float
-from leftmod.models.pixels import IMAGENET
+from leftmod.images import to_float, to_levels
+from leftmod.metrics.distances import coverage, kid
+from leftmod.metrics.diversity import Clusters
+from leftmod.metrics.features import Features
+from leftmod.metrics.lpips import LPIPS
 from leftmod.recipes.denoising import Denoising, encoded
 from leftmod.recipes.few_shot import FewShot
 from leftmod.settings import TrainSettings
 
-FEATURES, FEATURE_SIZE = "facebook/dinov2-small", 112
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 Trainer = Callable[[Any], int]
 
@@ -86,20 +86,6 @@ def run(path: Path, base: str, count: int, train: Trainer | None) -> dict[str, A
     return torch.load(path)
 
 
-@torch.no_grad()
-def embed(network: nn.Module, images: Tensor) -> Tensor:
-    mean, std = torch.tensor(IMAGENET)[..., None, None]
-    large = (F.interpolate(batch, FEATURE_SIZE, mode="bicubic") for batch in images.split(32))
-    return torch.cat([network(((x + 1) / 2 - mean) / std).pooler_output for x in large]).double()
-
-
-def kid(a: Tensor, b: Tensor) -> float:
-    """The unbiased squared MMD under the cubic kernel (Binkowski et al., 2018)."""
-    aa, bb, ab = ((x @ y.T / x.shape[1] + 1) ** 3 for x, y in ((a, a), (b, b), (a, b)))
-    within = sum((k.sum() - k.trace()) / (len(k) * (len(k) - 1)) for k in (aa, bb))
-    return float(within - 2 * ab.mean())
-
-
 @click.command(help=__doc__)
 @click.argument("shots", type=Path)
 @click.argument("held_out", type=Path)
@@ -117,18 +103,14 @@ def main(shots: Path, held_out: Path, out: Path, base: str, count: int, rates: l
             path = out / f"lora-{where}-{rate}.pt"
             rows[f"LoRA, rank 4, {where}, rate {rate}"] = run(path, base, count, train)
 
-    side, network = ours["images"].shape[2], transformers.AutoModel.from_pretrained(FEATURES)
-    taught, unseen = (to_float(leftmod.load_images(each, side)) for each in (shots, held_out))
-    real = embed(network, unseen)
-    rows["Held-out pictures"], reference = {"images": unseen[:count]}, real[count:]
+    side, features, lpips = ours["images"].shape[2], Features("dinov2"), LPIPS()
+    taught, unseen = to_float(leftmod.load_images(shots, side)), leftmod.load_images(held_out, side)
+    real = features.cached([unseen[count:]])
+    rows["Held-out pictures"] = {"images": to_float(unseen[:count])}
     for name, row in rows.items():
-        features, flat = embed(network, row["images"]), row["images"].flatten(1)
-        nearest = torch.cdist(flat, torch.cat([taught, taught.flip(3)]).flatten(1)).amin(1)
-        scores = {
-            "kid": kid(features, reference),
-            "spread": float(torch.pdist(features).mean() / torch.pdist(reference).mean()),
-            "from_shots": float(nearest.median() / flat.shape[1] ** 0.5),
-        }
+        made, clusters = features(to_levels(row["images"])), Clusters(lpips, taught)
+        clusters.add(row["images"])
+        scores = {"kid": kid(made, real), "precision": coverage(made, real)} | clusters.scores()
         print(name, json.dumps({k: v for k, v in row.items() if k != "images"} | scores))
     pictures = {"The shots": taught} | {name: row["images"] for name, row in rows.items()}
     grid(pictures, columns=24).save(out / "samples.png")

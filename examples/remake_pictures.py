@@ -1,4 +1,4 @@
-"""Remake the docs' pictures of `portraits`, by training the built-in tasks with the default settings.
+"""Remake the docs' pictures of `portraits`, by training the built-in tasks with default settings.
 
     python examples/remake_pictures.py
 

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from leftmod.pretraining import pretrain as pretrain
     from leftmod.projection import project as project
     from leftmod.sampling import generate as generate
+    from leftmod.scoring import evaluate as evaluate
+    from leftmod.scoring import score as score
+    from leftmod.sequences import lifelong as lifelong
     from leftmod.sharing import pull as pull
     from leftmod.sharing import push_to_hub as push_to_hub
     from leftmod.store import AdapterStore as AdapterStore
@@ -41,8 +44,10 @@ _HOMES = {
     "adapter_state_dict": "adapters",
     "delete_adapter": "adapters",
     "disable_adapter": "adapters",
+    "evaluate": "scoring",
     "export": "exporting",
     "generate": "sampling",
+    "lifelong": "sequences",
     "list_adapters": "adapters",
     "load_adapter": "adapter_loading",
     "load_discriminator": "loading",
@@ -56,6 +61,7 @@ _HOMES = {
     "push_to_hub": "sharing",
     "register_backbone": "backbones",
     "save_adapter": "adapter_files",
+    "score": "scoring",
     "set_adapter": "adapters",
     "summary": "adapters",
     "train": "few_shot",

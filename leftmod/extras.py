@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import Any
 
-_EXTRAS = {"diffusers": "diffusion", "onnxscript": "onnx"}
+_EXTRAS = {
+    "diffusers": "diffusion",
+    "matplotlib.figure": "metrics",
+    "peft": "metrics",
+    "onnxscript": "onnx",
+    "torch_fidelity": "fid",
+    "transformers": "metrics",
+}
 
 
 class MissingExtraError(ImportError):

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,7 @@ from leftmod.metrics.symptoms import symptoms
 from leftmod.models.readers.pipelines import from_pipeline
 from leftmod.models.view import GeneratorView
 from leftmod.origin import base_name
+from leftmod.recipes.few_shot import FewShot
 from leftmod.sampling import generate
 from leftmod.settings import TrainSettings
 from leftmod.store import DEFAULT_STORE, AdapterStore
@@ -75,25 +77,16 @@ def train(
     if discriminator is not None and not backbone.adversarial:
         raise ValueError(f"{backbone.name} trains with no discriminator. Leave it out.")
     settings = replace(settings, steps=(steps := settings.steps or backbone.steps[settings.recipe]))
-    shots = read_images(paths, view.size)
-    if view.grey:
-        shots = shots.float().mean(1, keepdim=True).round().byte().expand_as(shots)
+    shots = read_shots(paths, view)
 
     state = processes()
     student = unwrap(copy.deepcopy(bare(generator))).float()
-    identity = {
-        **settings.identity(),
-        "images": digest(shots),
-        "base": digest(*student.state_dict().values()),
-    }
+    base_digest = digest(*student.state_dict().values())
     with seeded(settings.seed, device=state.device):
         additive, activation = settings.additive, settings.activation
         wrap(student, settings.rank, task=task, additive=additive, activation=activation)
-        critic = critic_for(view, discriminator) if backbone.adversarial else None
-        if critic is not None:
-            identity["discriminator"] = digest(*critic.state_dict().values())
-        student.to(state.device).eval()
-        recipe = backbone.recipe(student, critic, shots, settings).train()
+        recipe, identity = recipe_for(student.to(state.device), discriminator, shots, settings)
+    identity["base"] = base_digest
 
     with store.training(task) if state.is_main_process else nullcontext():
         try:
@@ -108,6 +101,7 @@ def train(
         if state.is_main_process:
             training = settings.identity() | {"images": len(shots)}
             store.save(student, task, overwrite, training=training)
+            store.note_shots(task, paths[0].parent)
             (run_folder / CHECKPOINT_NAME).unlink(missing_ok=True)
             _review(student, task, shots, store.picture(task))
     state.wait_for_everyone()
@@ -115,6 +109,28 @@ def train(
         delete_adapter(generator, task)
     copy_adapter(student, generator, task)
     return generator
+
+
+def read_shots(paths: Sequence[Path], view: GeneratorView) -> Tensor:
+    shots = read_images(paths, view.size)
+    return (
+        shots.float().mean(1, keepdim=True).round().byte().expand_as(shots) if view.grey else shots
+    )
+
+
+def recipe_for(
+    student: nn.Module,
+    discriminator: str | Path | nn.Module | None,
+    shots: Tensor,
+    settings: TrainSettings,
+) -> tuple[FewShot, dict[str, Any]]:
+    """Return what trains the student's trainable parameters, and the run's identity."""
+    backbone, critic = backbone_of(student), None
+    identity = {**settings.identity(), "images": digest(shots)}
+    if backbone.adversarial:
+        critic = critic_for(GeneratorView(student), discriminator)
+        identity["discriminator"] = digest(*critic.state_dict().values())
+    return backbone.recipe(student.eval(), critic, shots, settings).train(), identity
 
 
 def _built_in(task: str) -> Path:

@@ -1,9 +1,9 @@
 """Pictures in and out."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -56,15 +56,25 @@ def read_images(paths: Sequence[Path], size: int | tuple[int, int]) -> Tensor:
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
+def side_of(path: Path) -> int:
+    """Return the side of a picture's central square."""
+    with _opened(path) as image:
+        return min(image.size)
+
+
 def to_float(images: Tensor) -> Tensor:
     """uint8 -> [-1, 1]."""
     return images.float() / 127.5 - 1
 
 
+def to_levels(images: Tensor) -> Tensor:
+    """[-1, 1] -> uint8."""
+    return ((images.detach().float() + 1) * 127.5).round().clamp(0, 255).byte()
+
+
 def to_picture(image: Tensor) -> Image.Image:
     """[3, h, w] in [-1, 1] -> an 8-bit picture."""
-    levels = ((image.detach().float() + 1) * 127.5).round().clamp(0, 255)
-    return Image.fromarray(levels.to("cpu", torch.uint8).permute(1, 2, 0).numpy())
+    return Image.fromarray(to_levels(image).cpu().permute(1, 2, 0).numpy())
 
 
 @cache
@@ -92,11 +102,17 @@ def _is_image(path: Path) -> bool:
 
 
 def _read(path: Path, size: tuple[int, int]) -> Image.Image:
+    with _opened(path) as image:
+        image.draft(None, (2 * max(size),) * 2)  # JPEG can skip detail that would be lost.
+        ImageOps.exif_transpose(image, in_place=True)
+        return ImageOps.fit(_as_shown(image), size, Image.Resampling.LANCZOS)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path, formats=_formats()) as image:
-            image.draft(None, (2 * max(size),) * 2)  # JPEG can skip detail that would be lost.
-            ImageOps.exif_transpose(image, in_place=True)
-            return ImageOps.fit(_as_shown(image), size, Image.Resampling.LANCZOS)
+            yield image
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise ValueError(
             f"Cannot read the image {path} ({error}). Save it again as PNG or JPEG, or remove it."

@@ -12,6 +12,7 @@ DEFAULT_STEPS = {"fast": 500, "paper": 3000}
 DIFFUSION_STEPS = {"fast": 300, "paper": 1000}
 SAMPLING_STEPS = 20
 PROJECTION_STEPS = 200
+DEFAULT_FEATURES, SCORED_SAMPLES = "dinov2", 1000
 DEFAULT_AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 
 

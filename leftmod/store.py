@@ -99,7 +99,7 @@ class AdapterStore:
                 self.require_free(task)
             remove_scratch(folder)
             # Until the adapter has been replaced, the record must serve the old one too.
-            write_atomically(record, os.fsencode("\0".join([*_origins(record), origin or ""])))
+            write_atomically(record, os.fsencode("\0".join([*_entries(record), origin or ""])))
             adapter.write(folder)
             if origin:
                 write_atomically(record, os.fsencode(origin))
@@ -143,9 +143,22 @@ class AdapterStore:
             if config.base not in (*BASES, *NAMED):  # A pulled task has no record of its own.
                 yield from self.path.glob("_runs/*/base.txt")
 
-        origins = (origin for record in records() for origin in _origins(record))
+        origins = (origin for record in records() for origin in _entries(record))
         known = (origin for origin in origins if shared_name(origin) == config.base)
         return config.base_source if config.base_revision else next(known, config.base)
+
+    def note_shots(self, task: str, folder: Path) -> None:
+        """Note where the pictures lie that the task, as it is stored now, was trained on."""
+        note = f"{self.config(task).checksum}\0{folder.expanduser().resolve()}"
+        write_atomically(self.run_folder(task) / "shots.txt", os.fsencode(note))
+
+    def shots_of(self, task: str) -> Path | None:
+        """Return that folder, unless it is gone or the task has been replaced."""
+        checksum = self.config(task).checksum
+        match _entries(self.run_folder(task) / "shots.txt"):
+            case [noted, folder] if noted == checksum and Path(folder).is_dir():
+                return Path(folder)
+        return None
 
     @contextmanager
     def training(self, task: str) -> Iterator[None]:
@@ -181,7 +194,7 @@ class AdapterStore:
         return self.folder(task)
 
 
-def _origins(record: Path) -> list[str]:
+def _entries(record: Path) -> list[str]:
     with suppress(FileNotFoundError):
-        return [origin for origin in os.fsdecode(record.read_bytes()).split("\0") if origin]
+        return [entry for entry in os.fsdecode(record.read_bytes()).split("\0") if entry]
     return []

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 from hypothesis import settings
 
+from leftmod.metrics import features
 from leftmod.metrics.lpips import LPIPS
 from leftmod.models.readers.folder import save_base
 from tests.helpers import tiny_discriminator, tiny_generator, write_pictures
@@ -78,3 +80,21 @@ def download():
 def vgg(download):
     """The network that the paper's recipe needs."""
     download(LPIPS)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", tmp_path / "assets")
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """Stands a cheap network in for DINOv2, and counts the images that it sees."""
+    seen = []
+
+    def network(images):
+        seen.extend(images)
+        return torch.nn.functional.adaptive_avg_pool2d(images / 255, 2).flatten(1)
+
+    monkeypatch.setitem(features._NETWORKS, "dinov2", (lambda _: network, "FD-test", "pixels"))
+    return seen

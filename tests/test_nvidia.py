@@ -5,7 +5,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
@@ -146,7 +145,7 @@ def test_a_conditional_base_learns_a_task(shots, recipe, vgg):
 
 
 @pytest.fixture
-def mirror(generator, monkeypatch, tmp_path):
+def mirror(generator, monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.requests.append(self.path)
@@ -161,7 +160,6 @@ def mirror(generator, monkeypatch, tmp_path):
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     monkeypatch.setenv(downloads.MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}/")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", tmp_path / "assets")
     yield server
     server.shutdown()
 

@@ -2,13 +2,26 @@
 
 import click
 
-from leftmod.cli import compare, export, generate, hub, morph, pretrain, restyle, store, train
+from leftmod.cli import (
+    compare,
+    export,
+    generate,
+    hub,
+    lifelong,
+    morph,
+    pretrain,
+    restyle,
+    scores,
+    store,
+    train,
+)
 
 
 @click.group(
     commands=[
         *(train.train, pretrain.pretrain, export.export),
         *(generate.generate, compare.compare, morph.morph, restyle.restyle),
+        *(scores.evaluate, scores.score, lifelong.lifelong),
         *(store.list_tasks, store.info, store.remove, hub.push, hub.pull),
     ]
 )

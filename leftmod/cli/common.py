@@ -59,3 +59,10 @@ def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
 def require_absent(paths: Iterable[Path], overwrite: bool) -> None:
     if not overwrite and (taken := next((path for path in paths if path.exists()), None)):
         raise FileExistsError(f"{taken} exists. Choose another --out, or pass --overwrite.")
+
+
+def table(rows: list[list[Any]]) -> str:
+    """Control characters, which a pulled adapter's text may hold, are shown escaped."""
+    cells = [[str(c) if str(c).isprintable() else repr(c) for c in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -29,7 +29,9 @@ def list_tasks(store: Path, as_json: bool) -> None:
             entry = {"task": task, "error": str(error)}
             rows.append([task, "unreadable: see `leftmod info`", "", ""])
         entries.append(entry)
-    common.report(as_json, {"tasks": entries}, _table(rows) if entries else f"No tasks in {store}.")
+    common.report(
+        as_json, {"tasks": entries}, common.table(rows) if entries else f"No tasks in {store}."
+    )
 
 
 @click.command(cls=common.Command)
@@ -45,7 +47,7 @@ def info(task: str, store: Path, as_json: bool) -> None:
     facts: dict[str, Any] = _facts(adapters, task) | {"base_source": adapters.base_of(task)}
     rows = [[name, value] for name, value in facts.items() if name != "training"]
     rows += [[f"training.{name}", value] for name, value in facts["training"].items()]
-    common.report(as_json, facts, _table(rows))
+    common.report(as_json, facts, common.table(rows))
 
 
 @click.command(cls=common.Command)
@@ -70,10 +72,3 @@ def _facts(store: AdapterStore, task: str) -> dict[str, Any]:
     facts, folder = asdict(store.config(task)), store.folder(task)
     del facts["fingerprint"]
     return facts | {"task": task, "folder": folder, "bytes": (folder / WEIGHTS_NAME).stat().st_size}
-
-
-def _table(rows: list[list[Any]]) -> str:
-    """Control characters, which a pulled adapter's text may hold, are shown escaped."""
-    cells = [[str(c) if str(c).isprintable() else repr(c) for c in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

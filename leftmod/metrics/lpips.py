@@ -8,10 +8,11 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.models.pixels import IMAGENET
+
 VGG_REPO = "timm/vgg16.tv_in1k"
 _HEADS = "torchmetrics/functional/image/lpips_models/vgg.pth"
 _STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))  # Indices of the convs.
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class LPIPS(nn.Module):
@@ -36,7 +37,7 @@ class LPIPS(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Images [n, 3, h, w] in [-1, 1] -> embeddings [n, features]."""
-        mean, std = images.new_tensor([_MEAN, _STD])[..., None, None]
+        mean, std = images.new_tensor(IMAGENET)[..., None, None]
         x = (((images + 1) / 2 - mean) / std).contiguous(memory_format=torch.channels_last)
         parts = []
         for index, stage in enumerate(_STAGES):

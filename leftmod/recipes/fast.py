@@ -10,11 +10,14 @@ Where shots and twins line up, redrawing teaches the change directly, and it tak
 they do not, it would only teach a blur, and the lines hold the figure while the patches restyle it.
 """
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
-from leftmod.adapters import disable_adapter
+from leftmod.adapters import disable_adapter, list_adapters
 from leftmod.models.patches import PatchDiscriminator, Trunk, taps_from_32
+from leftmod.models.view import GeneratorView
 from leftmod.recipes import gan
 from leftmod.recipes.few_shot import FewShot
 from leftmod.recipes.restyling import line_loss, palette_loss
@@ -37,6 +40,10 @@ class Fast(FewShot):
         settings: TrainSettings,
     ) -> None:
         super().__init__(generator, shots, flip=bool(settings.flip))
+        # The guide is the generator as it was: with its adapter off, or if it has none, a copy.
+        self.guide = self.view
+        if not list_adapters(generator):
+            self.guide = GeneratorView(copy.deepcopy(generator).train())
         # The search for twins takes one sample a step, so it is a small share of any run.
         self.twins = Twins(self.view, shots, min(MAX_CANDIDATES, 1 + (settings.steps or 1)))
         taps = taps_from_32(discriminator)[:3]
@@ -65,8 +72,8 @@ class Fast(FewShot):
 
     def losses(self, real: Tensor, index: int) -> Losses:
         z = self.view.latents(len(real))
-        with torch.no_grad(), disable_adapter(self.generator):
-            base = self.view.draw(self.view.styles(z))
+        with torch.no_grad(), disable_adapter(self.guide.generator):
+            base = self.guide.draw(self.guide.styles(z))
         twin_styles, shots = self.twins.draw(max(1, len(z) // 2))
         w = torch.cat([self.view.styles(z), twin_styles])
         fake, drawn = self.view.draw(w).split(len(z))

@@ -1,0 +1,89 @@
+"""The networks whose features are compared, and a cache of real pictures' features."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from huggingface_hub import constants
+from torch import Tensor
+from torch.nn import functional as F
+
+from leftmod import hub
+from leftmod.devices import best_device
+from leftmod.digest import digest
+from leftmod.extras import optional
+from leftmod.files import write_atomically
+from leftmod.models.pixels import IMAGENET
+
+DINO_REPO = "facebook/dinov2-small"
+BATCH = 16
+Network = Callable[[Tensor], Tensor]
+
+
+def _dinov2(device: torch.device) -> Network:
+    transformers, repo = optional("transformers"), hub.Snapshot(DINO_REPO, None, None)
+    transformers.logging.disable_progress_bar()
+    files = ["config.json", "model.safetensors"]
+    model = repo.open(files, lambda: transformers.Dinov2Model.from_pretrained(repo.folder))
+    mean, std = torch.tensor(IMAGENET, device=device)[..., None, None]
+    model.to(device)
+
+    def features(images: Tensor) -> Tensor:
+        resized = F.interpolate(images / 255, (224, 224), mode="bicubic", antialias=True)
+        return model((resized.clamp(0, 1) - mean) / std).pooler_output
+
+    return features
+
+
+def _inception(device: torch.device) -> Network:
+    kind = optional("torch_fidelity").FeatureExtractorInceptionV3
+    try:
+        model = kind("inception-v3-compat", ["2048"]).to(device)
+    except OSError as error:
+        raise OSError(
+            f"FID needs torch-fidelity's Inception weights, and the download failed ({error}). "
+            "Connect once, or pass --features dinov2."
+        ) from error
+    return lambda images: model(images)[0]
+
+
+# How each is built, what its Frechet distance is called, and what it does to a picture.
+_NETWORKS = {
+    "dinov2": (_dinov2, "FD-DINOv2-S", f"{DINO_REPO}, class token; bicubic to 224 px"),
+    "inception": (
+        _inception,
+        "FID",
+        "Inception 2015-12-05, pool3; TensorFlow's bilinear to 299 px",
+    ),
+}
+
+
+class Features:
+    """uint8 images [n, 3, h, w] -> [n, features], always in float32 so that scores compare."""
+
+    def __init__(self, name: str) -> None:
+        if name not in _NETWORKS:
+            raise ValueError(f"Unknown features {name!r}. Choose {' or '.join(_NETWORKS)}.")
+        self.name, self.device = name, best_device()
+        self._build, self.distance_name, self.description = _NETWORKS[name]
+
+    @cached_property
+    def _network(self) -> Network:
+        return self._build(self.device)
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        return torch.cat([self._network(x.to(self.device)).cpu() for x in images.split(BATCH)])
+
+    def cached(self, chunks: Iterable[Tensor]) -> Tensor:
+        """The same, kept on disk under a digest of each chunk's pixels."""
+        parts = []
+        for images in chunks:
+            key = digest(images, label=self.description)
+            path = Path(constants.HF_ASSETS_CACHE, "leftmod", "features", f"{key}.safetensors")
+            if not path.exists():
+                write_atomically(path, safetensors.torch.save({"features": self(images)}))
+            parts.append(safetensors.torch.load(path.read_bytes())["features"])
+        return torch.cat(parts)

@@ -1,0 +1,146 @@
+"""Learning tasks one after another, and measuring what is forgotten."""
+
+import copy
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from leftmod.adapters import bare, unwrap
+from leftmod.backbones import backbone_of
+from leftmod.baselines import METHODS, Method
+from leftmod.builtin import DEFAULT_BASE, TASKS
+from leftmod.devices import best_device
+from leftmod.digest import digest
+from leftmod.few_shot import read_shots, recipe_for
+from leftmod.files import write_atomically
+from leftmod.images import find_images, to_float
+from leftmod.loading import load_generator
+from leftmod.metrics.diversity import hardest_order
+from leftmod.metrics.features import Features
+from leftmod.metrics.lpips import LPIPS
+from leftmod.models.view import GeneratorView
+from leftmod.plots import plot_forgetting, require_plotting
+from leftmod.sampling import generate
+from leftmod.scoring import evaluate
+from leftmod.settings import DEFAULT_FEATURES, SCORED_SAMPLES, TrainSettings
+from leftmod.store import folder_name
+from leftmod.training import fit
+from leftmod.training.order import seeded
+from leftmod.training.processes import processes
+
+REPORT_NAME, PLOT_NAME = "report.json", "forgetting.png"
+BASE_SAMPLES = 16
+
+
+@dataclass
+class Task:
+    name: str
+    folder: Path
+    reference: Path
+    shots: Tensor
+
+
+def lifelong(
+    folders: Iterable[str | Path],
+    out: str | Path,
+    base: str | Path | nn.Module = DEFAULT_BASE,
+    *,
+    methods: Iterable[str] = ("left",),
+    references: str | Path | None = None,
+    reorder: bool = True,
+    count: int = SCORED_SAMPLES,
+    features: str = DEFAULT_FEATURES,
+    overwrite: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Learn the tasks in turn by each method, and score each when learned and at the end.
+
+    A task is a built-in one, a folder of shots, or a folder with `shots/` and `held-out/`.
+    `references` holds a folder of held-out pictures for each task's name. `options` are the fields
+    of `TrainSettings`. The report is returned, and written to `out` with a plot.
+    """
+    settings, out, methods = TrainSettings(**options), Path(out).expanduser(), list(methods)
+    if (out / REPORT_NAME).exists() and not overwrite:
+        raise FileExistsError(f"{out} holds a report. Choose another --out, or pass --overwrite.")
+    if unknown := [name for name in methods if name not in METHODS]:
+        raise ValueError(f"Unknown method {unknown[0]!r}. Choose {', '.join(METHODS)}.")
+    if count < 2 or processes().num_processes > 1:
+        raise ValueError("Run lifelong in one process, with a --count of 2 or more.")
+    generator = load_generator(base) if isinstance(base, str | Path) else base
+    generator = unwrap(copy.deepcopy(bare(generator))).float().to(best_device())
+    tasks = _tasks(folders, references, GeneratorView(generator))
+    steps = settings.steps or backbone_of(generator).steps[settings.recipe]
+    settings = replace(settings, steps=steps)
+    learners = {name: METHODS[name](copy.deepcopy(generator), settings) for name in methods}
+    # What scoring and plotting need is found missing now, and not after hours of training.
+    require_plotting()
+    Features(features)(tasks[0].shots[:1])
+    embed = LPIPS().to(best_device())
+    if reorder:
+        sets = [generate(generator, range(BASE_SAMPLES)), *(to_float(t.shots) for t in tasks)]
+        order = hardest_order(embed, [images.to(best_device()) for images in sets])
+        tasks = [tasks[index - 1] for index in order[1:]]
+
+    scoring = {"count": count, "features": features}
+    report = {
+        "order": [task.name for task in tasks],
+        "held_out": {task.name: task.reference != task.folder for task in tasks},
+        "training": settings.identity(),
+        "methods": {
+            name: _sequence(learner, tasks, steps, out / name, overwrite, scoring)
+            for name, learner in learners.items()
+        },
+    }
+    plot_forgetting(report["methods"], out / PLOT_NAME)
+    write_atomically(out / REPORT_NAME, (json.dumps(report, indent=1) + "\n").encode())
+    return report
+
+
+def _tasks(
+    folders: Iterable[str | Path], references: str | Path | None, view: GeneratorView
+) -> list[Task]:
+    tasks = []
+    for given in folders:
+        root = Path(given).expanduser()
+        root = (root if root.exists() else TASKS.get(str(given), root)).resolve()
+        folder = root / "shots" if (root / "shots").is_dir() else root
+        reference = root / "held-out" if (root / "held-out").is_dir() else folder
+        reference = Path(references).expanduser() / root.name if references else reference
+        if len(find_images(reference)) < 2:
+            raise ValueError(f"A score needs two or more pictures in {reference}.")
+        tasks.append(Task(root.name, folder, reference, read_shots(find_images(folder), view)))
+    if not tasks or len({task.name for task in tasks}) < len(tasks):
+        raise ValueError("Pass one or more tasks, whose folders have different names.")
+    return tasks
+
+
+def _sequence(
+    method: Method, tasks: list[Task], steps: int, out: Path, overwrite: bool, scoring: Any
+) -> dict[str, Any]:
+    """Each run keeps its last checkpoint, so the same call resumes the whole sequence."""
+    model, settings, learned, rows = method.model, method.settings, {}, {}
+    history = digest(*model.state_dict().values())
+
+    def scores(task: Task, when: str) -> dict[str, Any]:
+        method.activate(task.name)
+        picture = out / folder_name(task.name) / f"{when}.png"
+        return evaluate(model, task.reference, shots=task.folder, picture=picture, **scoring)
+
+    for task in tasks:
+        history = digest(task.shots, label=history)
+        with seeded(settings.seed, device=best_device()):
+            method.begin(task.name)
+            recipe, identity = recipe_for(model, None, task.shots, settings)
+        method.adjust(recipe)
+        identity["base and earlier images"] = history
+        fit(recipe, recipe.data, steps, settings, out / folder_name(task.name), identity, overwrite)
+        learned[task.name] = scores(task, "learned")
+    for task in tasks:
+        first, last = learned[task.name], scores(task, "final")
+        forgetting = last["frechet_distance"] - first["frechet_distance"]
+        rows[task.name] = {"learned": first, "final": last, "forgetting": forgetting}
+    return rows
