@@ -4,7 +4,7 @@
     python benchmarks/diffusion.py SHOTS HELD_OUT --out DIR
 
 Each row is scored on DINOv2 features against the held-out pictures. DIR gets the samples, and a
-row that is already there is not trained again.
+row that is already there is not trained again. Times are processor seconds, so run it on a CPU.
 """
 
 import json
@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 
 import leftmod
-from leftmod.devices import best_device
 from leftmod.grids import grid
 from leftmod.images import to_float, to_levels
 from leftmod.metrics.distances import coverage, kid
@@ -31,6 +30,7 @@ from leftmod.recipes.few_shot import FewShot
 from leftmod.settings import TrainSettings
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+LORA_RATES = {"every layer": 0.001, "attention": 0.003}
 Trainer = Callable[[Any], int]
 
 
@@ -55,8 +55,8 @@ def lora(shots: Path, seconds: float, everywhere: bool, rate: float) -> Trainer:
         )
         peft.inject_adapter_in_model(config, model.unet.to(memory_format=torch.channels_last))
         images = leftmod.load_images(shots, model.resolution)
-        data = encoded(model, torch.cat([images, images.flip(3)])).to(model.unet.device)
-        loss = Denoising(model, focused=True).to(data.device)
+        data = encoded(model, torch.cat([images, images.flip(3)]))
+        loss = Denoising(model, focused=True)
         optimizer = torch.optim.Adam(trainable(model), betas=(0.9, 0.99), fused=True)
         while (progress := (time.process_time() - start) / seconds) < 1:
             optimizer.param_groups[0]["lr"] = rate * min(1, 0.1 + 20 * progress, 2 - 2 * progress)
@@ -77,7 +77,7 @@ def trainable(model: Any) -> list[Tensor]:
 def run(path: Path, base: str, count: int, train: Trainer | None) -> dict[str, Any]:
     if not path.exists():
         torch.manual_seed(0)
-        model = leftmod.load_generator(base).to(best_device())
+        model = leftmod.load_generator(base)
         start = time.process_time()
         steps = train(model) if train else 0
         row = {"seconds": time.process_time() - start, "steps": steps}
@@ -92,16 +92,14 @@ def run(path: Path, base: str, count: int, train: Trainer | None) -> dict[str, A
 @click.option("--out", type=Path, required=True)
 @click.option("--base", default="google/ddpm-cifar10-32", show_default=True)
 @click.option("--count", default=48, show_default=True, help="Samples of each row.")
-@click.option("--rate", "rates", default=[0.003], multiple=True, help="LoRA's learning rates.")
-def main(shots: Path, held_out: Path, out: Path, base: str, count: int, rates: list[float]) -> None:
+def main(shots: Path, held_out: Path, out: Path, base: str, count: int) -> None:
     out.mkdir(parents=True, exist_ok=True)
     rows = {"The base": run(out / "base.pt", base, count, None)}
     rows["LeFT, rank 1"] = ours = run(out / "left.pt", base, count, left(shots, out))
-    for rate in rates:
-        for everywhere, where in ((True, "every layer"), (False, "attention")):
-            train = lora(shots, ours["seconds"], everywhere, rate)
-            path = out / f"lora-{where}-{rate}.pt"
-            rows[f"LoRA, rank 4, {where}, rate {rate}"] = run(path, base, count, train)
+    for where, rate in LORA_RATES.items():
+        train = lora(shots, ours["seconds"], where != "attention", rate)
+        path = out / f"lora-{where}-{rate}.pt"
+        rows[f"LoRA, rank 4, {where}, rate {rate}"] = run(path, base, count, train)
 
     side, features, lpips = ours["images"].shape[2], Features("dinov2"), LPIPS()
     taught, unseen = to_float(leftmod.load_images(shots, side)), leftmod.load_images(held_out, side)

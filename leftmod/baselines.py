@@ -9,7 +9,7 @@ from leftmod.settings import TrainSettings
 from leftmod.training import Recipe
 
 # StyleGAN2's own rate for weights of unit scale, and the usual ones for plain layers.
-EQUALISED_RATE, PLAIN_RATE, LORA_RATE = 0.002, 1e-4, 0.003
+EQUALISED_RATE, PLAIN_RATE, LORA_RATE = 0.002, 1e-4, 0.001
 LORA_RANK = 4
 
 

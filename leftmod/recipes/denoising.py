@@ -3,6 +3,7 @@
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 from tqdm.auto import tqdm
 
@@ -26,7 +27,6 @@ ADDITIVE_RATE = 0.002  # Such a term moves all of a layer's outputs at once, so 
 FOCUS, FOCUS_SPREAD = -0.5, 2.0  # Of the log signal-to-noise ratios that `focused` draws.
 FOCUS_SHARE = 0.4  # Neglected levels would be spoiled, and the noisiest set the overall colour.
 MAX_WEIGHT = 30
-COLOUR_WEIGHT = 1 / 64
 ONE_SIDED = 1.15  # A base that finds mirrored shots this much harder has its figures face one way.
 ENCODED_PIXELS = 2**16  # At once.
 
@@ -36,8 +36,7 @@ class Denoising(nn.Module):
 
     Plainly, every level is as likely and weighs the same. `focused` favours the middle levels, at
     which an image's shapes are decided, and gives back some weight to those where the prediction
-    is nearly the input. It also adds the error in each channel's mean, which is a tiny part of the
-    loss and yet decides the overall colour.
+    is nearly the input.
     """
 
     signal: Tensor
@@ -46,7 +45,6 @@ class Denoising(nn.Module):
 
     def __init__(self, model: Diffusion, focused: bool) -> None:
         super().__init__()
-        self.colour_weight = COLOUR_WEIGHT if focused else 0
         self.prediction = model.scheduler.config.get("prediction_type", "epsilon")
         signal = model.scheduler.alphas_cumprod.float()  # The share of the variance, at each level.
         by_prediction = {"epsilon": signal, "sample": 1 - signal, "v_prediction": signal**0}
@@ -76,9 +74,7 @@ class Denoising(nn.Module):
         a, b, noise = share.sqrt(), (1 - share).sqrt(), torch.randn_like(clean)
         targets = {"epsilon": noise, "sample": clean, "v_prediction": a * noise - b * clean}
         predicted = unet(a * clean + b * noise, times).sample.float()
-        errors = predicted - targets[self.prediction]
-        colour = errors.sum((2, 3)).square().mean(1) / errors.shape[2:].numel()
-        errors = errors.square().mean((1, 2, 3)) + self.colour_weight * colour
+        errors = F.mse_loss(predicted, targets[self.prediction], reduction="none").mean((1, 2, 3))
         return {"denoising": (errors * self.weights[times]).mean()}
 
 
@@ -105,6 +101,7 @@ class FewShotDenoising(FewShot):
                 self.flip = self._difficulty(mirrored) < ONE_SIDED * self._difficulty(latents)
             latents = torch.cat([latents, mirrored]) if self.flip else latents
         self.data = TensorDataset(latents)
+        generator.unet.to(memory_format=torch.channels_last)
         factors = {n: p for n, p in generator.named_parameters() if p.requires_grad}
         groups = [
             {
