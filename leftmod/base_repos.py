@@ -13,19 +13,27 @@ _CONFIGS = re.compile(r"((unet|vqvae|vae|scheduler)/)?(config|scheduler_config|m
 _CHECKPOINT_SUFFIXES = (".pkl", ".pt", ".pth", ".ckpt")
 
 
+def sole_checkpoint(files: list[str]) -> str | None:
+    """Return a repo's one checkpoint. Beside a config, safetensors are another library's model."""
+    suffixes = _CHECKPOINT_SUFFIXES + (() if folder.CONFIG_NAME in files else (".safetensors",))
+    found = [
+        n for n in files if n.endswith(suffixes) and not n.endswith(adapter_config.WEIGHTS_NAME)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
 class BaseRepo(hub.Snapshot):
     def read(self, reader: Callable[[Source], hub.Opened]) -> hub.Opened:
         configs = list(filter(_CONFIGS.fullmatch, self.files))
         if configs and (weights := self.open(configs, lambda: self._weights(configs))):
-            return self.open([*configs, *weights], lambda: reader(Source(self.folder)))
+            return self.open([*configs, *weights], lambda: reader(Source(self.folder)), keep=True)
+        if checkpoint := sole_checkpoint(self.files):
+            return self.open([checkpoint], lambda: reader(Source(self.folder / checkpoint)), True)
         if any(name.endswith(adapter_config.CONFIG_NAME) for name in self.files):
             raise ValueError(
                 f"{self.repo_id} is an adapter, not a base. Open its base, then add it with "
                 "load_adapter, or with `leftmod pull`."
             )
-        checkpoints = [name for name in self.files if name.endswith(_CHECKPOINT_SUFFIXES)]
-        if len(checkpoints) == 1:
-            return self.open(checkpoints, lambda: reader(Source(self.folder / checkpoints[0])))
         raise self.outage or ValueError(
             f"{self.repo_id} holds no leftmod base, no diffusers pipeline, and not just one "
             "checkpoint. Download the file that you want, and pass its path."

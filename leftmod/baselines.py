@@ -4,13 +4,13 @@ from torch import nn
 
 from leftmod.adapters import adapted_part, set_adapter, wrap
 from leftmod.extras import optional
+from leftmod.freezing import freeze
 from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.settings import TrainSettings
 from leftmod.training import Recipe
 
 # StyleGAN2's own rate for weights of unit scale, and the usual ones for plain layers.
 EQUALISED_RATE, PLAIN_RATE, LORA_RATE = 0.002, 1e-4, 0.001
-LORA_RANK = 4
 
 
 class Method:
@@ -39,8 +39,11 @@ class Method:
 class FineTuning(Method):
     """Every weight learns every task, starting from where the last one left it."""
 
+    def __init__(self, model: nn.Module, settings: TrainSettings) -> None:
+        super().__init__(model, settings)
+        self.rate = EQUALISED_RATE if isinstance(model, StyledGenerator) else PLAIN_RATE
+
     def begin(self, task: str) -> None:
-        self.rate = EQUALISED_RATE if isinstance(self.model, StyledGenerator) else PLAIN_RATE
         self.model.requires_grad_(False)
         adapted_part(self.model).requires_grad_()
 
@@ -49,7 +52,7 @@ class FineTuning(Method):
 
 
 class LoRA(Method):
-    """PEFT's LoRA for each task, on every layer that it supports."""
+    """PEFT's LoRA for each task, of the same rank, on every layer that it supports."""
 
     rate = LORA_RATE
 
@@ -68,9 +71,10 @@ class LoRA(Method):
 
     def begin(self, task: str) -> None:
         self.names[task] = f"task{len(self.names)}"
-        config = self.peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=self.layers)
+        rank = self.settings.rank
+        config = self.peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=self.layers)
         self.peft.inject_adapter_in_model(config, self.part, self.names[task])
-        self.model.requires_grad_(False)
+        freeze(self.model)  # Its norms' statistics too, which all tasks share.
         self.activate(task)
 
     def activate(self, task: str) -> None:

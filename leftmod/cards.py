@@ -11,6 +11,7 @@ from leftmod import downloads, hub
 from leftmod.adapter_config import AdapterConfig
 
 CARD_NAME, PICTURE_NAME = "README.md", "samples.png"
+_NOTICE = "<!-- Each push rewrites this part. Write above or below it. -->"
 _LICENCE_NAME = "nvidia-source-code-license"
 
 
@@ -21,13 +22,15 @@ class Section:
     about: str  # Markdown.
     code: list[str]
     base: str | None  # What an adapter adapts, or the named base that a base is a copy of.
+    is_base: bool = False
 
 
 def adapter_section(
     repo_id: str, folder: str, config: AdapterConfig, origin: str | None
 ) -> Section:
     """`origin` is where the base was opened from, if leftmod opened it."""
-    base = _literal(config.base)
+    local = origin is not None and Path(origin).is_absolute()
+    base = _literal(f"./{config.base}" if local else config.base)
     pinned = f", revision={_literal(config.base_revision)}" if config.base_revision else ""
     where = "" if folder == "." else f", subfolder={_literal(folder)}"
     code = [
@@ -40,7 +43,7 @@ def adapter_section(
     if isinstance(count := config.training.get("images"), int):
         about += f", trained on {count} picture(s)"
     about += f". {_licence_of(config.base)}"
-    if origin and Path(origin).is_absolute():
+    if local:
         about += " The base is not on the Hub: put your copy of it in the working folder."
     return Section(folder, config.task, about, code, config.base if origin else None)
 
@@ -50,7 +53,7 @@ def base_section(repo_id: str, architecture: str, origin: str | None) -> Section
     about = f"A {_text(architecture)} base, which leftmod adapts to a new domain from ten pictures."
     named = origin if origin in downloads.NAMED else None
     about += f" It is a copy of {named}. {_licence_of(named)}" if named else ""
-    return Section(".", repo_id.partition("/")[2], about, code, named)
+    return Section(".", repo_id.partition("/")[2], about, code, named, is_base=True)
 
 
 def _licence_of(base: str) -> str:
@@ -69,8 +72,13 @@ def updated_card(
     data = card.data
     data["library_name"] = data.get("library_name") or "leftmod"
     data["tags"] = list(dict.fromkeys([*(data.get("tags") or []), "leftmod"]))
+    if license and license != data.get("license"):
+        data.pop("license_name"), data.pop("license_link")
     data["license"] = license or data.get("license") or "unknown"
-    if section.base in downloads.NAMED and data["license"] == "unknown":
+    if section.is_base:
+        data.pop("base_model")
+    # NVIDIA's weights keep their licence. An adapter of them has it, unless it has its own.
+    if section.base in downloads.NAMED and (section.is_base or data["license"] == "unknown"):
         data["license"], data["license_name"] = "other", _LICENCE_NAME
         data["license_link"] = downloads.licence_url(str(section.base))
     # The Hub refuses a card whose base_model does not have the form of a model's id.
@@ -84,9 +92,12 @@ def updated_card(
     drawing = ["images = leftmod.generate(model, seeds=range(8))"] if draws else []
     code = "\n".join(["```python", "import leftmod", "", *section.code, *drawing, "```"])
     picture = [f"![Samples]({folder}/{PICTURE_NAME})"] if pictured else []
-    body = "\n\n".join([start, f"## {_text(section.title)}", section.about, *picture, code, end])
-    before, _, rest = card.text.partition(start)
-    card.text = f"{before.rstrip()}\n\n{body}\n\n{rest.partition(end)[2].lstrip()}".rstrip() + "\n"
+    body = "\n\n".join([f"{start}\n{_NOTICE}", section.about, *picture, code, end])
+    head, closed, after = card.text.rpartition(end)
+    before, opened, _ = head.rpartition(start)
+    if not (opened and closed):
+        before, after = f"{card.text.rstrip()}\n\n## {_text(section.title)}", ""
+    card.text = f"{before.rstrip()}\n\n{body}\n\n{after.lstrip()}".rstrip() + "\n"
     return str(card)
 
 

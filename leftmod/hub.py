@@ -33,6 +33,8 @@ class HubNotFoundError(HubError):
 def require_repo_id(repo_id: str) -> None:
     if not REPO_ID.fullmatch(repo_id):
         raise ValueError(f"{repo_id!r} is not a repo's id. Write it as USER/NAME.")
+    if (suffix := Path(repo_id).suffix) in _FILE_SUFFIXES:
+        raise ValueError(f"{repo_id!r} would be taken for a file. Leave {suffix} out of the name.")
 
 
 def names_a_repo(source: str | Path) -> bool:
@@ -65,7 +67,8 @@ def explained(repo_id: str, writing: bool = False) -> Iterator[None]:
             ) from error
         if any(isinstance(e, transport_error | ConnectionError) for e in causes):
             raise HubUnavailableError(
-                f"Cannot reach the Hub for {repo_id} ({causes[-1]}). Check the connection."
+                f"Cannot reach the Hub for {repo_id} ({causes[-1]}). "
+                "Check the connection, or the path if you meant a local one."
             ) from error
         raise
 
@@ -120,6 +123,7 @@ class Snapshot:
         self.revision, self.token = revision or named or "main", token
         self.outage: HubError | None = None
         self.digests: dict[str, str] = {}
+        self.fetched: set[str] = set()
         try:
             with explained(self.repo_id):
                 info = HfApi().model_info(
@@ -138,12 +142,19 @@ class Snapshot:
             self.files = [each.rfilename for each in info.siblings or ()]
             self.digests = {f.rfilename: f.lfs.sha256 for f in info.siblings or () if f.lfs}
 
-    def open(self, names: Sequence[str], read: Callable[[], Opened]) -> Opened:
-        """Fetch files and read them. The client caches a corrupted download, so try a new one."""
+    def open(self, names: Sequence[str], read: Callable[[], Opened], keep: bool = False) -> Opened:
+        """Fetch files and read them. The client caches a corrupted download, so try a new one.
+
+        With `keep`, this commit becomes the one that the revision's name gives offline.
+        """
+        names = [] if self.outage else [name for name in names if name in self.files]
         for again in (False, True):
             try:
-                self._fetch([name for name in names if name in self.files], again)
-                return read()
+                self._fetch([name for name in names if again or name not in self.fetched], again)
+                opened = read()
+                if keep and names and self.revision != self.commit:
+                    self._download(names, self.revision)
+                return opened
             except DamagedError as error:
                 if self.outage:
                     raise self.outage from error
@@ -164,13 +175,11 @@ class Snapshot:
         self.files = sorted(path.relative_to(self.folder).as_posix() for path in cached)
 
     def _fetch(self, names: list[str], again: bool) -> None:
-        if self.outage or not names:
+        if not names:
             return
-        # Asked for by name, a revision is found offline later. But then, on a failure, the client
-        # silently returns its old copy.
-        self.folder = self._download(names, self.revision, force_download=again)
-        if self.folder.name != self.commit:
-            self.folder = self._download(names, self.commit, force_download=again)
+        # By commit: given a name, the client answers a failure with its old copy, silently.
+        self.folder = self._download(names, self.commit, force_download=again)
+        self.fetched.update(names)
         for name in filter(self.digests.__contains__, names):
             with (path := self.folder / name).open("rb") as file:
                 whole = hashlib.file_digest(file, "sha256").hexdigest() == self.digests[name]

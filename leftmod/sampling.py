@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -49,7 +49,7 @@ def generate_batches(
     labels: Labels = None,
     batch_size: int | None = None,
     **options: Any,
-) -> Iterator[Tensor]:
+) -> Generator[Tensor, None, None]:
     """Yield `generate`'s images a batch at a time, so that memory does not grow with the count."""
     seeds, view = _checked(seeds), GeneratorView(generator)
     weight = view.weight

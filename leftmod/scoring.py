@@ -1,6 +1,9 @@
 """Scores of a generator's samples, or of a folder of pictures, against real ones."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +11,21 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from leftmod.devices import fastest_dtype
 from leftmod.files import replacing
 from leftmod.grids import grid
 from leftmod.images import find_images, read_images, side_of, to_float, to_levels
 from leftmod.metrics.distances import coverage, frechet_distance, kid
 from leftmod.metrics.diversity import Clusters
 from leftmod.metrics.features import Features
-from leftmod.metrics.lpips import LPIPS
+from leftmod.metrics.lpips import SCORED_AT, scoring_lpips
 from leftmod.models.view import GeneratorView
 from leftmod.sampling import generate_batches
 from leftmod.settings import DEFAULT_FEATURES, SCORED_SAMPLES
 
-CHUNK, MAX_SHOTS, SHOWN = 64, 100, 10
+CHUNK, SHOWN, MAX_SIDE = 64, 10, 1024
+CLUSTERED = 1000  # The first samples, as I-LPIPS and B-LPIPS are defined.
+MAX_SHOTS, MAX_SHOT_PIXELS = 100, 16 * SCORED_AT**2
 Folder = str | Path
 
 
@@ -39,9 +45,17 @@ def evaluate(
     With `shots`, the training pictures, it also measures variety and copying, and can draw samples
     beside their nearest shots into `picture`. `options` go to `generate`.
     """
-    batches = map(to_levels, generate_batches(generator, range(seed, seed + count), **options))
-    size = GeneratorView(generator).size
-    return _scores(batches, count, size, reference, shots, Features(features), picture)
+    view, seeds = GeneratorView(generator), range(seed, seed + count)
+    _check(count, reference, shots, picture)
+    sampling = {
+        "seed": seed,
+        **options,
+        "dtype": options.get("dtype") or fastest_dtype(view.weight.device),
+    }
+    with closing(generate_batches(generator, seeds, **options)) as drawn:
+        batches = map(to_levels, chain([next(drawn)], drawn))  # A bad option shows at once.
+        scores = _scores(batches, count, view.size, reference, shots, Features(features), picture)
+    return scores | {"sampling": {k: str(v) for k, v in sampling.items() if v is not None}}
 
 
 def score(
@@ -55,9 +69,22 @@ def score(
 ) -> dict[str, Any]:
     """The same for a folder. All are read at `size`, by default that of its first picture."""
     paths = find_images(folder)
-    sides = (side := side_of(paths[0]) if size is None else size, side)
+    _check(len(paths), reference, shots, picture)
+    sides = (side := min(side_of(paths[0]), MAX_SIDE) if size is None else size, side)
     batches = _chunks(paths, sides)
     return _scores(batches, len(paths), sides, reference, shots, Features(features), picture)
+
+
+def _check(count: int, reference: Folder, shots: Folder | None, picture: str | Path | None) -> None:
+    if min(count, real := len(find_images(reference))) < 2:
+        raise ValueError(
+            f"A score needs two or more samples, and two or more pictures in {reference}. "
+            f"There are {count} and {real}."
+        )
+    if picture is not None and (shots is None or Path(picture).suffix.lower() != ".png"):
+        raise ValueError(
+            "The picture is a .png of samples beside shots. Pass --shots, and such a name."
+        )
 
 
 @torch.no_grad()
@@ -71,25 +98,16 @@ def _scores(
     picture: str | Path | None,
 ) -> dict[str, Any]:
     paths = find_images(reference)
-    if min(count, len(paths)) < 2:
-        raise ValueError(
-            f"A score needs two or more samples, and two or more pictures in {reference}. "
-            f"There are {count} and {len(paths)}."
-        )
-    if picture is not None and shots is None:
-        raise ValueError("The picture shows samples beside their nearest shots. Pass --shots too.")
     taught = None if shots is None else _shots(shots, size)
-    clusters = None
-    if taught is not None:
-        clusters = Clusters(LPIPS().to(features.device), taught.to(features.device))
+    clusters = None if taught is None else Clusters(scoring_lpips(features.device), taught)
     real = features.cached(_with_progress(_chunks(paths, size), len(paths), "reference"))
 
     parts, shown = [], torch.empty(0, 3, *size)
     for images in _with_progress(batches, count, "samples"):
         parts.append(features(images))
         shown = torch.cat([shown, to_float(images[: SHOWN - len(shown)])])
-        if clusters:
-            clusters.add(to_float(images).to(features.device))
+        if clusters and (room := CLUSTERED - len(clusters.nearest)):
+            clusters.add(to_float(images[:room]))
     made = torch.cat(parts)
 
     scores = {
@@ -112,13 +130,19 @@ def _scores(
         rows = {"samples": shown, "their nearest shots": taught[clusters.nearest[:SHOWN]]}
         with replacing(Path(picture).expanduser()) as scratch:
             grid(rows).save(scratch)
-    return scores | clusters.scores() | method | {"shots": len(taught)}
+    method |= {"shots": len(taught), "held_out": not _same(reference, shots)}
+    return scores | clusters.scores() | method
+
+
+def _same(first: Folder, second: Folder | None) -> bool:
+    return second is not None and Path(first).expanduser().samefile(Path(second).expanduser())
 
 
 def _shots(folder: Folder, size: tuple[int, int]) -> Tensor:
     """Each shot's embedding stays in memory, so of very many, an even selection is taken."""
     paths = find_images(folder)
-    return to_float(read_images(paths[:: -(-len(paths) // MAX_SHOTS)], size))
+    most = min(MAX_SHOTS, MAX_SHOT_PIXELS // min(math.prod(size), SCORED_AT**2))
+    return to_float(read_images(paths[:: math.ceil(len(paths) / most)], size))
 
 
 def _chunks(paths: Sequence[Path], size: tuple[int, int]) -> Iterator[Tensor]:

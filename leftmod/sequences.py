@@ -21,13 +21,13 @@ from leftmod.images import find_images, to_float
 from leftmod.loading import load_generator
 from leftmod.metrics.diversity import hardest_order
 from leftmod.metrics.features import Features
-from leftmod.metrics.lpips import LPIPS
+from leftmod.metrics.lpips import scoring_lpips
 from leftmod.models.view import GeneratorView
 from leftmod.plots import plot_forgetting, require_plotting
 from leftmod.sampling import generate
 from leftmod.scoring import evaluate
 from leftmod.settings import DEFAULT_FEATURES, SCORED_SAMPLES, TrainSettings
-from leftmod.store import folder_name
+from leftmod.store import AdapterStore
 from leftmod.training import fit
 from leftmod.training.order import seeded
 from leftmod.training.processes import processes
@@ -50,6 +50,7 @@ def lifelong(
     base: str | Path | nn.Module = DEFAULT_BASE,
     *,
     methods: Iterable[str] = ("left",),
+    discriminator: str | Path | nn.Module | None = None,
     references: str | Path | None = None,
     reorder: bool = True,
     count: int = SCORED_SAMPLES,
@@ -78,20 +79,20 @@ def lifelong(
     learners = {name: METHODS[name](copy.deepcopy(generator), settings) for name in methods}
     # What scoring and plotting need is found missing now, and not after hours of training.
     require_plotting()
-    Features(features)(tasks[0].shots[:1])
-    embed = LPIPS().to(best_device())
+    Features(features)
+    embed = scoring_lpips(best_device())
     if reorder:
         sets = [generate(generator, range(BASE_SAMPLES)), *(to_float(t.shots) for t in tasks)]
-        order = hardest_order(embed, [images.to(best_device()) for images in sets])
+        order = hardest_order(embed, sets)
         tasks = [tasks[index - 1] for index in order[1:]]
 
     scoring = {"count": count, "features": features}
     report = {
         "order": [task.name for task in tasks],
-        "held_out": {task.name: task.reference != task.folder for task in tasks},
         "training": settings.identity(),
+        "baseline_rates": {name: each.rate for name, each in learners.items() if each.rate},
         "methods": {
-            name: _sequence(learner, tasks, steps, out / name, overwrite, scoring)
+            name: _sequence(learner, tasks, discriminator, steps, out / name, overwrite, scoring)
             for name, learner in learners.items()
         },
     }
@@ -119,25 +120,36 @@ def _tasks(
 
 
 def _sequence(
-    method: Method, tasks: list[Task], steps: int, out: Path, overwrite: bool, scoring: Any
+    method: Method,
+    tasks: list[Task],
+    discriminator: Any,
+    steps: int,
+    out: Path,
+    overwrite: bool,
+    scoring: Any,
 ) -> dict[str, Any]:
     """Each run keeps its last checkpoint, so the same call resumes the whole sequence."""
     model, settings, learned, rows = method.model, method.settings, {}, {}
+    store = AdapterStore(out)  # LeFT's adapters are kept in it, and every method's runs.
     history = digest(*model.state_dict().values())
 
     def scores(task: Task, when: str) -> dict[str, Any]:
         method.activate(task.name)
-        picture = out / folder_name(task.name) / f"{when}.png"
+        picture = store.run_folder(task.name) / f"{when}.png"
         return evaluate(model, task.reference, shots=task.folder, picture=picture, **scoring)
 
     for task in tasks:
         history = digest(task.shots, label=history)
         with seeded(settings.seed, device=best_device()):
             method.begin(task.name)
-            recipe, identity = recipe_for(model, None, task.shots, settings)
+            recipe, identity = recipe_for(model, discriminator, task.shots, settings)
         method.adjust(recipe)
         identity["base and earlier images"] = history
-        fit(recipe, recipe.data, steps, settings, out / folder_name(task.name), identity, overwrite)
+        fit(recipe, recipe.data, steps, settings, store.run_folder(task.name), identity, overwrite)
+        if type(method) is Method:
+            training = settings.identity() | {"images": len(task.shots)}
+            store.save(model, task.name, overwrite=True, training=training)
+            store.note_shots(task.name, task.folder)
         learned[task.name] = scores(task, "learned")
     for task in tasks:
         first, last = learned[task.name], scores(task, "final")

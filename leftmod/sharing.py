@@ -16,12 +16,13 @@ from huggingface_hub import (
 from torch import nn
 
 from leftmod import cards, hub
-from leftmod.adapter_config import CONFIG_NAME
+from leftmod.adapter_config import CONFIG_NAME, AdapterConfig
 from leftmod.adapter_files import Adapter
 from leftmod.adapter_repos import AdapterRepo
 from leftmod.adapters import activating, bare, list_adapters
 from leftmod.backbones import backbone_of
-from leftmod.base_repos import MARKS
+from leftmod.base_repos import MARKS, sole_checkpoint
+from leftmod.fingerprint import first_difference
 from leftmod.grids import grid
 from leftmod.loading import discriminator_of
 from leftmod.models.readers import folder as base_folder
@@ -50,7 +51,8 @@ def push_to_hub(
 ) -> str:
     """Upload a task (the active one by default) with its card, and return the commit's address.
 
-    A model that has no adapters is uploaded as a base, and replaces another only with `overwrite`.
+    A model that has no adapters is uploaded as a base. Without `overwrite`, only an earlier
+    version of the same task on the same base is replaced.
     `revision` is a branch, `license` one of the Hub's identifiers, and `picture` a PNG file for the
     card, in place of generated samples.
     """
@@ -64,7 +66,7 @@ def push_to_hub(
     with TemporaryDirectory() as scratch:
         root = Path(scratch)
         if adapter:
-            folder = _place(repo, adapter.config.task, subfolder)
+            folder = _place(repo, adapter.config, subfolder, overwrite)
             adapter.write(root / folder)
             section = cards.adapter_section(repo_id, folder, adapter.config, origin)
         else:
@@ -120,7 +122,7 @@ def pull(
     if subfolder is not None:
         folders = [subfolder]
     else:
-        folders = list(repo.tasks) if task is None and repo.tasks else [repo.folder_for(task)]
+        folders = list(repo.configs) if task is None and repo.configs else [repo.folder_for(task)]
     adapters = [repo.read(folder) for folder in folders]
     named = {adapter.config.task if task is None else task: adapter for adapter in adapters}
     if len(named) < len(adapters):
@@ -162,27 +164,37 @@ def _holds(repo: AdapterRepo | None, folder: PurePosixPath, *names: str) -> bool
     return repo is not None and any(str(folder / name) in repo.files for name in names)
 
 
-def _place(repo: AdapterRepo | None, task: str, subfolder: str | None) -> str:
-    """Return the task's folder in the repo. No other model is ever replaced."""
+def _place(
+    repo: AdapterRepo | None, config: AdapterConfig, subfolder: str | None, overwrite: bool
+) -> str:
+    """Return the task's folder in the repo."""
     if subfolder is None:
-        if repo and (folders := repo.folders_of(task)):
-            return folders[0]
-        subfolder = folder_name(task) if _holds(repo, TOP, CONFIG_NAME, *MARKS) else "."
+        free = folder_name(config.task) if _holds(repo, TOP, CONFIG_NAME, *MARKS) else "."
+        subfolder = next(iter(repo.folders_of(config.task) if repo else []), free)
     folder = PurePosixPath(subfolder)
     if folder.is_absolute() or ".." in folder.parts or not {"\\", ":"}.isdisjoint(subfolder):
         raise ValueError(f"The subfolder {subfolder!r} would leave the repo. Pass a plain name.")
-    if repo and repo.tasks.get(str(folder)) != task and _holds(repo, folder, CONFIG_NAME, *MARKS):
-        raise FileExistsError(
-            f"{repo.repo_id} holds another model in {str(folder)!r}. Pass another --subfolder."
-        )
+    if repo and _holds(repo, folder, CONFIG_NAME, *MARKS):
+        old = repo.configs.get(str(folder))
+        same = old and old.task == config.task and _same_base(old, config)
+        if _holds(repo, folder, *MARKS) or not (same or overwrite):
+            raise FileExistsError(
+                f"{repo.repo_id} holds another model in {str(folder)!r}. "
+                "Pass another --subfolder, or --overwrite to replace an adapter."
+            )
     return str(folder)
+
+
+def _same_base(old: AdapterConfig, new: AdapterConfig) -> bool:
+    alike = old.fingerprint.keys() == new.fingerprint.keys()
+    return alike and not first_difference(old.fingerprint, new.fingerprint)
 
 
 def _save_base(model: nn.Module, folder: Path, repo: AdapterRepo | None, overwrite: bool) -> str:
     """Write a base with the discriminator that it came with, and return its backbone's name."""
     if _holds(repo, TOP, CONFIG_NAME):
         raise FileExistsError("That repo holds an adapter. Push the base to another one.")
-    if _holds(repo, TOP, *MARKS) and not overwrite:
+    if repo and (_holds(repo, TOP, *MARKS) or sole_checkpoint(repo.files)) and not overwrite:
         raise FileExistsError("That repo holds a model. Push to another one, or pass --overwrite.")
     backbone = backbone_of(model := bare(model))
     backbone.save(folder, model, discriminator_of(model), {})

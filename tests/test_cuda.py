@@ -45,3 +45,9 @@ def test_idle_tasks_follow_the_model_to_the_gpu_and_a_picture_is_projected_there
     projection = leftmod.project(served, picture, steps=60)
     leftmod.set_adapter(served, "a")
     assert (projection.draw(served) - projection.draw(trained)).abs().mean() < 0.01
+
+
+def test_tasks_are_scored_on_the_gpu(vgg):
+    report = leftmod.lifelong(["sketches", "neon"], "out", steps=20, count=16)
+    for row in report["methods"]["left"].values():
+        assert abs(row["forgetting"]) < 1e-3 * row["final"]["frechet_distance"]

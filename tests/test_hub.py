@@ -311,17 +311,55 @@ def test_an_adapter_keeps_the_commit_of_its_base(hub, base, shots, monkeypatch):
     assert run("generate", "--task", "t", "--store", "new", "--out", "out").exit_code == 0
 
 
+def test_a_task_of_the_same_name_on_another_base_is_another_model(hub, pushed):
+    other = learned(tiny_generator(seed=1), "ink")
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        leftmod.push_to_hub(other, "me/ink")
+    assert_same(loaded(), pushed)
+    leftmod.push_to_hub(other, "me/ink", overwrite=True)
+    assert_same(images(leftmod.load_adapter(tiny_generator(seed=1), "me/ink")), images(other))
+
+
+def test_neither_a_push_nor_a_bad_neighbour_keeps_a_task_from_loading(hub, generator, pushed):
+    loaded()
+    for task in "ab":
+        leftmod.push_to_hub(learned(generator, task), "me/ink")
+    hub.fault = 503
+    assert_same(loaded(), pushed)
+    hub.fault = None
+    hub.repos["me/ink"].commit("main", {"a/adapter_config.json": b"{"})
+    assert_same(loaded("b"), images(generator))
+    with pytest.raises(ValueError, match="corrupted"):
+        leftmod.pull("me/ink")
+
+
+def test_a_card_keeps_what_is_written_around_its_marked_parts():
+    section = cards.Section(".", "ink", "old", [], None)
+    card = cards.updated_card("", section, False, False, None).replace("## ink", "## ink\nAbove.")
+    section.about = "new"
+    for text in (f"{card}Below.", card.replace("<!-- leftmod end: . -->", "Below.")):
+        for _ in range(2):
+            text = cards.updated_card(text, section, False, False, None)
+        assert [text.count(word) for word in ("Above.", "Below.", "new")] == [1, 1, 1]
+
+
 def test_only_the_files_of_a_base_are_fetched(hub, generator, z):
     def repo(name, files):
         hub.repos[name] = Repo(private=False)
-        hub.repos[name].commit("main", files | {"other.safetensors": b"large"})
+        hub.repos[name].commit(
+            "main", files | {"a.safetensors": b"large", "b.safetensors": b"large"}
+        )
         return name
 
     tiny_pipeline().save_pretrained("ldm", safe_serialization=False)
     old = {path.relative_to("ldm").as_posix(): content for path, content in contents("ldm").items()}
     assert leftmod.load_generator(repo("me/old", old)).resolution == 16
-    single = {"net.pkl": pickled(G_ema=Persistent(nvidia_state(generator)))}
-    assert_same(leftmod.load_generator(repo("me/single", single))(z), generator(z))
+    hub.repos["me/single"] = Repo(private=True)
+    hub.repos["me/single"].commit(
+        "main", {"n.pkl": pickled(G_ema=Persistent(nvidia_state(generator)))}
+    )
+    leftmod.push_to_hub(learned(leftmod.load_generator("me/single")), "me/single")
+    assert_same(leftmod.load_generator("me/single")(z), generator(z))
     with pytest.raises(ValueError, match="me/text holds no leftmod base"):
         leftmod.load_generator(repo("me/text", {"config.json": b'{"model_type": "llama"}'}))
-    assert "other.safetensors" not in hub.fetched
+    assert "a.safetensors" not in hub.fetched

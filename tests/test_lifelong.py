@@ -46,6 +46,9 @@ def test_left_forgets_exactly_nothing_and_fine_tuning_forgets(base, tasks):
     assert all(row["final"] == row["learned"] for row in report["methods"]["left"].values())
     first, last = (report["methods"]["finetune"][task] for task in report["order"])
     assert first["forgetting"] > 0 == last["forgetting"]
+    assert (
+        run("generate", "--task", "blue", "--store", "lifelong/left", "--out", "o").exit_code == 0
+    )
     assert Image.open("lifelong/forgetting.png").width > 500
     assert "--overwrite" in run("lifelong", *tasks, *flags).stderr
 
@@ -68,5 +71,9 @@ def test_lora_runs_where_it_applies(base, tasks):
     for task in tasks:
         row = more["methods"]["lora"][task]
         assert row["final"] == row["learned"] != few["methods"]["lora"][task]["learned"]
+    normed = torch.nn.Sequential(torch.nn.Linear(4, 192), torch.nn.BatchNorm1d(192))
+    normed.append(torch.nn.Unflatten(1, (3, 8, 8)))
+    rows = leftmod.lifelong(tasks, "normed", normed, steps=3, **options)["methods"]["lora"]
+    assert [row["forgetting"] for row in rows.values()] == [0, 0]
     with pytest.raises(ValueError, match="fits no layer"):
         leftmod.lifelong(tasks, "out", base, **options)

@@ -84,6 +84,12 @@ def test_exactly_the_samples_asked_for_are_scored_and_real_features_are_cached(
 def test_evaluate_finds_the_shots_and_agrees_with_score(base, shots, embedded, vgg):
     leftmod.train("t", shots, base, steps=2)
     assert "rewards copying" in run("evaluate", "--task", "t", "--count", 12).stdout
+    assert (
+        "rewards copying"
+        in run(
+            "evaluate", "--task", "t", "--count", 2, "--reference", f"{shots}/../{shots.name}"
+        ).stdout
+    )
     real = write_pictures(Path("real"), 20)
     ours = json.loads(
         run("evaluate", "--task", "t", "--count", 12, "--reference", real, "--json").stdout

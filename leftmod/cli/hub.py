@@ -20,13 +20,13 @@ from leftmod.store import AdapterStore
 @click.option("--private/--public", default=True, show_default=True, help="Who may see it.")
 @click.option("--license", help="One of the Hub's identifiers, such as cc-by-4.0.")
 @click.option("--picture", type=common.PATH, help="A PNG for the card, in place of samples.")
-@click.option("--overwrite", is_flag=True, help="Let a base replace the model in the repo.")
+@click.option("--overwrite", is_flag=True, help="Replace another model that is there.")
 @common.store_option
 @common.json_option
 def push(
     task: str, repo: str, base: str | None, store: Path, as_json: bool, **options: Any
 ) -> None:
-    """Upload a task, or a base's folder, to the Hugging Face Hub with a model card.
+    """Upload a task, or a base, to the Hugging Face Hub with a model card.
 
     \b
     Examples:
@@ -60,5 +60,5 @@ def pull(repo: str, as_json: bool, **options: Any) -> None:
     common.report(as_json, {"tasks": names, "revision": commit}, text)
 
 
-def _is_base(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("config.json", "model_index.json"))
+def _is_base(path: Path) -> bool:
+    return any(each.is_file() for each in (path, path / "config.json", path / "model_index.json"))

@@ -22,6 +22,7 @@ from leftmod.settings import TrainSettings
     show_default=True,
     help="left, finetune or lora. Repeat it to compare them.",
 )
+@click.option("--discriminator", help="As for `leftmod train`.")
 @click.option("--references", type=common.PATH, help="Holds held-out pictures, by task name.")
 @click.option("--reorder/--in-order", default=True, help="Take the farthest task next, by default.")
 @scores.count_option
@@ -44,7 +45,7 @@ def lifelong(out: Path, as_json: bool, **options: Any) -> None:
             distances = [row[when]["frechet_distance"] for when in ("learned", "final")]
             numbers = [f"{x:.4g}" for x in (*distances, row["forgetting"], row["final"]["b_lpips"])]
             rows.append(
-                [method, task, *numbers, "held-out" if report["held_out"][task] else "shots"]
+                [method, task, *numbers, "held-out" if row["final"]["held_out"] else "shots"]
             )
     about = f"Distances are {row['final']['distance_name']}. The report and a plot are in {out}."
     common.report(as_json, report, f"{common.table(rows)}\n{about}")

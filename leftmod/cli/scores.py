@@ -62,7 +62,7 @@ def evaluate(
     generator = tasks.generator_with([task], base, adapters)
     picture = adapters.run_folder(task) / "nearest.png" if shots else None
     scores = leftmod.evaluate(generator, against, shots=shots, picture=picture, **options)
-    _report(as_json, scores | {"task": task, "held_out": against != shots, "picture": picture})
+    _report(as_json, scores | {"task": task, "picture": picture})
 
 
 @click.command(cls=common.Command)
@@ -70,7 +70,9 @@ def evaluate(
 @click.option("--reference", type=common.PATH, required=True, help="Real pictures.")
 @click.option("--shots", type=common.PATH, help="Training pictures, to score variety and copying.")
 @features_option
-@click.option("--size", type=int, help="Read all pictures at this size. [default: the first's]")
+@click.option(
+    "--size", type=int, help="Read all pictures at this size. [default: the first's, to 1024]"
+)
 @click.option("--picture", type=common.PATH, help="Draw samples beside their nearest shots here.")
 @common.overwrite_option
 @common.json_option
@@ -79,7 +81,8 @@ def score(picture: Path | None, overwrite: bool, as_json: bool, **options: Any) 
 
     Example: leftmod score samples/ --reference held-out/
     """
-    common.require_absent([picture] if picture else [], overwrite)
+    if picture and picture.exists() and not overwrite:
+        raise FileExistsError(f"{picture} exists. Choose another --picture, or pass --overwrite.")
     _report(as_json, leftmod.score(picture=picture, **options) | {"picture": picture})
 
 

@@ -1,7 +1,7 @@
 """The networks whose features are compared, and a cache of real pictures' features."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 
 import safetensors.torch
@@ -22,11 +22,14 @@ BATCH = 16
 Network = Callable[[Tensor], Tensor]
 
 
+@cache
 def _dinov2(device: torch.device) -> Network:
     transformers, repo = optional("transformers"), hub.Snapshot(DINO_REPO, None, None)
     transformers.logging.disable_progress_bar()
     files = ["config.json", "model.safetensors"]
-    model = repo.open(files, lambda: transformers.Dinov2Model.from_pretrained(repo.folder))
+    model = repo.open(
+        files, lambda: transformers.Dinov2Model.from_pretrained(repo.folder), keep=True
+    )
     mean, std = torch.tensor(IMAGENET, device=device)[..., None, None]
     model.to(device)
 
@@ -37,10 +40,11 @@ def _dinov2(device: torch.device) -> Network:
     return features
 
 
+@cache
 def _inception(device: torch.device) -> Network:
     kind = optional("torch_fidelity").FeatureExtractorInceptionV3
     try:
-        model = kind("inception-v3-compat", ["2048"]).to(device)
+        model = kind("inception-v3-compat", ["2048"]).to(device).eval()
     except OSError as error:
         raise OSError(
             f"FID needs torch-fidelity's Inception weights, and the download failed ({error}). "
@@ -67,11 +71,8 @@ class Features:
         if name not in _NETWORKS:
             raise ValueError(f"Unknown features {name!r}. Choose {' or '.join(_NETWORKS)}.")
         self.name, self.device = name, best_device()
-        self._build, self.distance_name, self.description = _NETWORKS[name]
-
-    @cached_property
-    def _network(self) -> Network:
-        return self._build(self.device)
+        build, self.distance_name, self.description = _NETWORKS[name]
+        self._network = build(self.device)
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
@@ -83,7 +84,9 @@ class Features:
         for images in chunks:
             key = digest(images, label=self.description)
             path = Path(constants.HF_ASSETS_CACHE, "leftmod", "features", f"{key}.safetensors")
-            if not path.exists():
-                write_atomically(path, safetensors.torch.save({"features": self(images)}))
-            parts.append(safetensors.torch.load(path.read_bytes())["features"])
+            try:
+                parts.append(safetensors.torch.load(path.read_bytes())["features"])
+            except (FileNotFoundError, safetensors.SafetensorError):
+                parts.append(self(images))
+                write_atomically(path, safetensors.torch.save({"features": parts[-1]}))
         return torch.cat(parts)

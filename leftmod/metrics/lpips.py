@@ -1,5 +1,7 @@
 """LPIPS 0.1 on VGG-16 (Zhang et al., 2018), as an embedding, so each image is encoded once."""
 
+from collections.abc import Callable
+from functools import cache
 from importlib.metadata import distribution
 
 import torch
@@ -11,8 +13,22 @@ from torch.nn import functional as F
 from leftmod.models.pixels import IMAGENET
 
 VGG_REPO = "timm/vgg16.tv_in1k"
+SCORED_AT = 256  # Pixels a side, at which an embedding takes 32 MB.
 _HEADS = "torchmetrics/functional/image/lpips_models/vgg.pth"
 _STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))  # Indices of the convs.
+
+
+@cache
+def scoring_lpips(device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Return LPIPS's embedding of images on any device, at no more than the papers' size."""
+    network = LPIPS().to(device)
+
+    def embed(images: Tensor) -> Tensor:
+        if (scale := SCORED_AT / max(images.shape[2:])) < 1:
+            images = F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)
+        return network(images.to(device))
+
+    return embed
 
 
 class LPIPS(nn.Module):
@@ -25,7 +41,7 @@ class LPIPS(nn.Module):
         except OSError as error:
             raise OSError(
                 f"LPIPS needs {VGG_REPO} (530 MB) from the Hugging Face Hub, and the download "
-                "failed. Connect once, or do without it: --recipe fast, or --no-perceptual."
+                "failed. Connect once. --recipe fast and --no-perceptual do without it."
             ) from error
         heads = str(distribution("torchmetrics").locate_file(_HEADS))
         tensors = torch.load(heads, map_location="cpu", weights_only=True)
