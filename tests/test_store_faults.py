@@ -20,6 +20,7 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="forks"),
     pytest.mark.filterwarnings("ignore:.*fork"),
 ]
+DISK_CALLS = {"mkdir", "open", "write", "fsync", "replace", "unlink", "flock", "close"}
 
 
 def layer():
@@ -49,15 +50,11 @@ def forked(function, *arguments):
 
 
 def killed_at(moment, action):
-    """Run `action`, and die at the given one of its calls into the operating system."""
+    """Run `action`, and die just before or after the given one of its calls to the disk."""
     calls = itertools.count()
 
     def watch(frame, event, function):
-        touches_disk = event.startswith("c_") and (
-            getattr(function, "__module__", None) in ("posix", "io", "_io", "fcntl")
-            or function.__name__ in ("write", "close", "__exit__")
-        )
-        if touches_disk and function is not os.fspath and next(calls) == moment:
+        if event.startswith("c_") and function.__name__ in DISK_CALLS and next(calls) == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.setprofile(watch)
