@@ -118,6 +118,7 @@ class Snapshot:
         self, source: str, revision: str | None, token: str | None, *, stale: bool = True
     ) -> None:
         from huggingface_hub import HfApi, constants
+        from huggingface_hub.hf_api import RepoFile
 
         self.repo_id, _, named = source.partition("@")
         self.revision, self.token = revision or named or "main", token
@@ -126,9 +127,10 @@ class Snapshot:
         self.fetched: set[str] = set()
         try:
             with explained(self.repo_id):
-                info = HfApi().model_info(
-                    self.repo_id, revision=self.revision, files_metadata=True, token=token
-                )
+                api = HfApi(token=token)
+                info = api.model_info(self.repo_id, revision=self.revision)
+                tree = api.list_repo_tree(self.repo_id, recursive=True, revision=info.sha)
+                files = [entry for entry in tree if isinstance(entry, RepoFile)]
         except HubError as error:
             pinned = re.fullmatch("[0-9a-f]{40}", self.revision)  # Its cached copy cannot be old.
             allowed = stale or constants.HF_HUB_OFFLINE
@@ -139,8 +141,8 @@ class Snapshot:
                 logger.warning("%s Using the cached revision %s.", error, self.commit)
         else:
             self.commit, self.private = str(info.sha), info.private
-            self.files = [each.rfilename for each in info.siblings or ()]
-            self.digests = {f.rfilename: f.lfs.sha256 for f in info.siblings or () if f.lfs}
+            self.files = [file.path for file in files]
+            self.digests = {file.path: file.lfs.sha256 for file in files if file.lfs}
 
     def open(self, names: Sequence[str], read: Callable[[], Opened], keep: bool = False) -> Opened:
         """Fetch files and read them. The client caches a corrupted download, so try a new one.

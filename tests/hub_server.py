@@ -116,16 +116,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def on_revision(self, repo, revision, _):
         siblings = [{"rfilename": name} for name in repo.files(revision)]
-        for each, content in zip(siblings, repo.files(revision).values(), strict=True):
-            if each["rfilename"].endswith("pytorch_model.safetensors"):
-                digest = hashlib.sha256(content).hexdigest()
-                each["lfs"] = {"sha256": digest, "size": len(content), "pointerSize": 1}
         sha = repo.sha(revision)
         return {"id": self.name, "sha": sha, "private": repo.private, "siblings": siblings}
 
     def on_tree(self, repo, revision, _):
-        files = repo.files(revision).items()
-        return [{"type": "file", "path": n, "size": len(c), "oid": sha1(c)} for n, c in files]
+        entries = []
+        for name, content in repo.files(revision).items():
+            entry = {"type": "file", "path": name, "size": len(content), "oid": sha1(content)}
+            if name.endswith("pytorch_model.safetensors"):  # Our own files must do without it.
+                digest = hashlib.sha256(content).hexdigest()
+                entry["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 1}
+            entries.append(entry)
+        return entries
 
     def on_resolve(self, repo, revision, name):
         if (content := repo.files(revision).get(name)) is None:
