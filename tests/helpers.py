@@ -119,4 +119,6 @@ def tiny_pipeline(autoencoder="AutoencoderKL", scheduler="DDIM"):
             norm_num_groups=4,
             scaling_factor=0.5,
         )
+        if autoencoder == "VQModel":  # New codes lie so close that rounding would pick among them.
+            vqvae.quantize.embedding.weight.data.normal_(std=100)
     return diffusers.LDMPipeline(vqvae, tiny_unet(8), getattr(diffusers, f"{scheduler}Scheduler")())

@@ -38,7 +38,7 @@ def test_with_no_adapter_an_ldm_samples_as_its_pipeline_does(autoencoder, schedu
     generator, expected = leftmod.load_generator("ldm"), from_diffusers(pipeline, [3, 4], 4)
     assert (generator.resolution, generator.training) == (16, False)
     torch.testing.assert_close(ours(generator), expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(ours(generator, [4]), expected[1:], atol=0.02, rtol=0)
+    torch.testing.assert_close(ours(generator, [4]), expected[1:], atol=2e-3, rtol=0)
 
 
 def test_a_ddpm_is_sampled_by_ddim():
