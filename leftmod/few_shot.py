@@ -99,9 +99,7 @@ def train(
             kept = save_adapter(student, run_folder / "last-good", overwrite=True)
             raise FloatingPointError(f"{error} The last good adapter is in {kept}.") from error
         if state.is_main_process:
-            training = settings.identity() | {"images": len(shots)}
-            store.save(student, task, overwrite, training=training)
-            store.note_shots(task, paths[0].parent)
+            store_trained(store, student, task, settings, paths[0].parent, len(shots), overwrite)
             (run_folder / CHECKPOINT_NAME).unlink(missing_ok=True)
             _review(student, task, shots, store.picture(task))
     state.wait_for_everyone()
@@ -131,6 +129,20 @@ def recipe_for(
         critic = critic_for(GeneratorView(student), discriminator)
         identity["discriminator"] = digest(*critic.state_dict().values())
     return backbone.recipe(student.eval(), critic, shots, settings).train(), identity
+
+
+def store_trained(
+    store: AdapterStore,
+    model: nn.Module,
+    task: str,
+    settings: TrainSettings,
+    shots: Path,
+    count: int,
+    overwrite: bool,
+) -> None:
+    """Store a task with its settings, and note the folder of its `count` shots."""
+    store.save(model, task, overwrite, training=settings.identity() | {"images": count})
+    store.note_shots(task, shots)
 
 
 def _built_in(task: str) -> Path:

@@ -48,6 +48,10 @@ def load_autoencoder(source: str | Path) -> Any:
     return _open(source, pipelines.read_autoencoder)[0]
 
 
+def holds_a_model(path: Path) -> bool:
+    return any(each.is_file() for each in (path, *(path / name for name in MARKS)))
+
+
 def _open(
     source: str | Path,
     read: Callable[[Source], nn.Module],
@@ -61,10 +65,9 @@ def _open(
     if revision is not None:
         raise ValueError(f"Only a repo on the Hub has revisions, and {source} is none.")
     path, origin = Path(source).expanduser(), str(source)
-    holds_a_model = any(each.is_file() for each in (path, *(path / name for name in MARKS)))
     if source in BASES:
         path = BASES[origin]
-    elif source in downloads.NAMED and not holds_a_model:
+    elif source in downloads.NAMED and not holds_a_model(path):
         path = downloads.download(origin, check=lambda file: _backbone(Source(file)))
     elif path.exists():
         origin = str(path.resolve())

@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from leftmod.backbones import backbone_named
+from leftmod.base_repos import MARKS
 from leftmod.digest import digest
 from leftmod.images import find_images, read_images
-from leftmod.models.readers.folder import CONFIG_NAME
-from leftmod.models.readers.pipelines import INDEX_NAME
 from leftmod.recipes.stages import Stages
 from leftmod.settings import PretrainSettings
 from leftmod.training.order import seeded
@@ -30,7 +29,7 @@ def pretrain(
     """
     settings = PretrainSettings(traits=None if traits is None else str(traits), **options)
     backbone, out = backbone_named(settings.arch), Path(out).expanduser()
-    markers = [out / CONFIG_NAME, out / INDEX_NAME]
+    markers = [out / name for name in MARKS]
     if any(path.exists() for path in markers) and not overwrite:
         raise FileExistsError(f"{out} holds a model. Choose another --out, or pass --overwrite.")
     paths = find_images(data)

@@ -15,7 +15,7 @@ from leftmod.baselines import METHODS, Method
 from leftmod.builtin import DEFAULT_BASE, TASKS
 from leftmod.devices import best_device
 from leftmod.digest import digest
-from leftmod.few_shot import read_shots, recipe_for
+from leftmod.few_shot import read_shots, recipe_for, store_trained
 from leftmod.files import write_atomically
 from leftmod.images import find_images, to_float
 from leftmod.loading import load_generator
@@ -147,9 +147,8 @@ def _sequence(
         identity["base and earlier images"] = history
         fit(recipe, recipe.data, steps, settings, store.run_folder(task.name), identity, overwrite)
         if type(method) is Method:
-            training = settings.identity() | {"images": len(task.shots)}
-            store.save(model, task.name, overwrite=True, training=training)
-            store.note_shots(task.name, task.folder)
+            count = len(task.shots)
+            store_trained(store, model, task.name, settings, task.folder, count, overwrite=True)
         learned[task.name] = scores(task, "learned")
     for task in tasks:
         first, last = learned[task.name], scores(task, "final")

@@ -15,9 +15,7 @@ from leftmod.store import AdapterStore
 @tasks.task_option("A task to give a row. [default: every task in the store]")
 @tasks.base_option
 @click.option("--count", type=click.IntRange(1, 100), default=10, show_default=True, help="Seeds.")
-@tasks.seed_option
-@tasks.truncation_option
-@tasks.steps_option
+@tasks.sampling_options
 @click.option(
     "--out", type=common.PATH, default="comparison.png", show_default=True, help="The picture."
 )

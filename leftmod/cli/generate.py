@@ -14,9 +14,7 @@ from leftmod.store import AdapterStore
 @tasks.blend_option
 @tasks.base_option
 @click.option("--count", type=click.IntRange(1), default=16, show_default=True, help="How many.")
-@tasks.seed_option
-@tasks.truncation_option
-@tasks.steps_option
+@tasks.sampling_options
 @click.option(
     "--label",
     "labels",

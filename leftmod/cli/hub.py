@@ -33,8 +33,10 @@ def push(
       leftmod push sketches USER/sketches
       leftmod push ./my-base USER/my-base
     """
+    from leftmod.loading import holds_a_model
+
     adapters = AdapterStore(store)
-    if task not in adapters and (task in BASES or _is_base(Path(task).expanduser())):
+    if task not in adapters and (task in BASES or holds_a_model(Path(task).expanduser())):
         model = leftmod.load_generator(task)
     else:
         model = tasks.generator_with([task], base, adapters)
@@ -58,7 +60,3 @@ def pull(repo: str, as_json: bool, **options: Any) -> None:
     names, commit = leftmod.pull(repo, **options)
     text = f"Pulled {', '.join(map(repr, names))} from {repo} at {commit}."
     common.report(as_json, {"tasks": names, "revision": commit}, text)
-
-
-def _is_base(path: Path) -> bool:
-    return any(each.is_file() for each in (path, path / "config.json", path / "model_index.json"))

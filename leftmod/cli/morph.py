@@ -21,9 +21,7 @@ FRAME_MS, PAUSE_MS = 60, 600
 @click.option(
     "--frames", type=click.IntRange(1), default=16, show_default=True, help="From stop to stop."
 )
-@tasks.seed_option
-@tasks.truncation_option
-@tasks.steps_option
+@tasks.sampling_options
 @click.option(
     "--out", type=common.PATH, default="morph.gif", show_default=True, help="A GIF, WebP or PNG."
 )

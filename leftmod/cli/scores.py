@@ -37,9 +37,7 @@ features_option = click.option(
 @click.option("--shots", type=common.PATH, help="The training pictures. [default: the task's own]")
 @count_option
 @features_option
-@tasks.seed_option
-@tasks.truncation_option
-@tasks.steps_option
+@tasks.sampling_options
 @common.store_option
 @common.json_option
 def evaluate(

@@ -19,15 +19,19 @@ Callback = Callable[..., Any]
 base_option = click.option(
     "--base", help=f"The base. [default: the tasks' own, or {DEFAULT_BASE} with no task]"
 )
-seed_option = click.option("--seed", default=0, show_default=True, help="The first image's seed.")
-truncation_option = click.option(
+_seed_option = click.option("--seed", default=0, show_default=True, help="The first image's seed.")
+_truncation_option = click.option(
     "--truncation", default=1.0, show_default=True, help="Below 1, trades variety for neatness."
 )
-steps_option = click.option(
+_steps_option = click.option(
     "--steps",
     type=click.IntRange(1),
     help=f"Sampling steps of a diffusion base. [default: {SAMPLING_STEPS}]",
 )
+
+
+def sampling_options(command: Callback) -> Callback:
+    return _seed_option(_truncation_option(_steps_option(command)))
 
 
 def task_option(help: str) -> Callable[[Callback], Callback]:
