@@ -26,8 +26,11 @@ def load_images(folder: str | Path, size: int) -> Tensor:
     return read_images(find_images(folder), size)
 
 
-def find_images(folder: str | Path) -> list[Path]:
-    """List the pictures directly inside a folder, in name order."""
+def find_images(folder: str | Path, *, subfolders: bool = False) -> list[Path]:
+    """List the pictures directly inside a folder, in name order.
+
+    If it has none, `subfolders` takes those of its subfolders, such as one for each class.
+    """
     folder = Path(folder).expanduser()
     if not folder.exists():
         raise FileNotFoundError(f"The folder {folder} does not exist. Pass a folder of images.")
@@ -36,11 +39,14 @@ def find_images(folder: str | Path) -> list[Path]:
     entries = sorted(folder.iterdir())
     if paths := [path for path in entries if _is_image(path)]:
         return paths
-    for entry in entries:
-        if entry.is_dir() and any(map(_is_image, entry.iterdir())):
-            raise ValueError(
-                f"{folder} holds no images, but its subfolder {entry} does. Pass that folder."
-            )
+    inner = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
+    nested = (path for entry in inner for path in sorted(entry.iterdir()) if _is_image(path))
+    if first := next(nested, None):
+        if subfolders:
+            return [first, *nested]
+        raise ValueError(
+            f"{folder} holds no images, but its subfolder {first.parent} does. Pass that folder."
+        )
     raise ValueError(f"{folder} holds no images. Put pictures in it, such as PNG or JPEG files.")
 
 

@@ -22,7 +22,7 @@ def pretrain(
     overwrite: bool = False,
     **options: Any,
 ) -> Path:
-    """Train a base on a folder of images, and return the base's folder.
+    """Train a base on a folder of images or of class folders, and return the base's folder.
 
     `options` are the fields of `PretrainSettings`. `traits` is a CSV file of each image's traits,
     which gives a GAN a head start. The same call resumes an interrupted run.
@@ -32,8 +32,9 @@ def pretrain(
     markers = [out / name for name in MARKS]
     if any(path.exists() for path in markers) and not overwrite:
         raise FileExistsError(f"{out} holds a model. Choose another --out, or pass --overwrite.")
-    paths = find_images(data)
-    table = None if traits is None else read_traits(Path(traits).expanduser(), paths)
+    paths = find_images(data := Path(data).expanduser(), subfolders=True)
+    names = [path.relative_to(data).as_posix() for path in paths]
+    table = None if traits is None else read_traits(Path(traits).expanduser(), names)
     with seeded(settings.seed, 0):
         generator, discriminator = backbone.build(settings)
     images = read_images(paths, settings.size)

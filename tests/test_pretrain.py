@@ -7,7 +7,7 @@ from PIL import Image
 import leftmod
 from leftmod.recipes.cells import Cells
 from leftmod.traits import read_traits
-from tests.helpers import assert_same, snapshot
+from tests.helpers import assert_same, snapshot, write_pictures
 from tests.toy import interrupted_at
 
 TINY = {"size": 8, "width": 8, "z_dim": 8, "w_dim": 16, "mapping_depth": 3, "batch_size": 4}
@@ -45,6 +45,18 @@ def test_without_traits_the_game_pulls_samples_towards_the_data(data):
     assert gaps[1] < 0.7 * gaps[0]
 
 
+def test_class_folders_train_the_same_base_as_one_folder(data):
+    options = {"warm_up_steps": 1, "steps": 1, **TINY}
+    flat = leftmod.pretrain(data, "flat", traits="traits.csv", **options)
+    for colour in COLOURS:
+        Path(data, colour).mkdir()
+        Path(data, f"{colour}.png").rename(Path(data, colour, "0.png"))
+    write_pictures(Path(data, ".thumbnails"), 1)
+    Path("traits.csv").write_text(Path("traits.csv").read_text().replace(".png", "/0.png"))
+    nested = leftmod.pretrain(data, "nested", traits="traits.csv", **options)
+    assert_same(*(snapshot(leftmod.load_generator(base)) for base in (flat, nested)))
+
+
 @pytest.mark.parametrize(("traits", "stop"), [(None, 3), ("traits.csv", 3), ("traits.csv", 5)])
 def test_pretraining_resumes_exactly_and_keeps_a_finished_base(data, traits, stop):
     options = {"traits": traits, "warm_up_steps": 4, "steps": 6, "checkpoint_every": 2, **TINY}
@@ -70,11 +82,11 @@ def test_latents_drawn_from_the_cells_are_gaussian_and_tell_the_traits_apart():
 
 
 def test_a_table_saved_by_a_spreadsheet_reads_the_same_and_a_short_one_is_refused():
-    table, images = Path("traits.csv"), [Path("a b.png"), Path("c.png")]
+    table, images = Path("traits.csv"), ["a b.png", "c.png"]
     table.write_bytes(b'\xef\xbb\xbfhair,file_name\r\nlong,c.png\r\n\r\n"short",a b.png\r\n')
     assert read_traits(table, images).tolist() == [[0], [1]]
     with pytest.raises(ValueError, match=r"no row for d\.png"):
-        read_traits(table, [*images, Path("d.png")])
+        read_traits(table, [*images, "d.png"])
     table.write_text("file_name;hair\nc.png;long\n")
     with pytest.raises(ValueError, match="comma-separated"):
         read_traits(table, images)

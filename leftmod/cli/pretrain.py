@@ -12,7 +12,7 @@ from leftmod.settings import PretrainSettings
 
 
 @click.command(cls=common.Command)
-@click.option("--data", type=common.PATH, required=True, help="A folder of many pictures.")
+@click.option("--data", type=common.PATH, required=True, help="Many pictures, or folders of them.")
 @click.option("--out", type=common.FOLDER, required=True, help="The new base's folder.")
 @common.overwrite_option
 @common.json_option
