@@ -10,6 +10,7 @@ from typing import Any
 MAX_SEED = 2**32 - 1
 DEFAULT_STEPS = {"fast": 500, "paper": 3000}
 DIFFUSION_STEPS = {"fast": 300, "paper": 1000}
+MODE_TERMS = ("styles", "features", "images")
 SAMPLING_STEPS = 20
 PROJECTION_STEPS = 200
 DEFAULT_FEATURES, SCORED_SAMPLES = "dinov2", 1000
@@ -86,6 +87,35 @@ class TrainSettings(RunSettings):
         "Mirror half of the training images. [default: for paper, and for fast on a diffusion "
         "base that draws either way round]",
     )
+    mode_weight: float | None = setting(
+        None, "For paper on a GAN: the weight of mode seeking. [default: 1]", most=1000
+    )
+    mode_terms: str | None = setting(
+        None,
+        f"For paper on a GAN: what mode seeking spreads. [default: {','.join(MODE_TERMS)}]",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sets_mode_seeking and self.recipe != "paper":
+            raise ValueError(
+                "Only the paper's recipe seeks modes. "
+                "Pass --recipe paper, or leave --mode-weight and --mode-terms out."
+            )
+        if unknown := self.sought.difference(MODE_TERMS):
+            raise ValueError(
+                f"Unknown mode term {min(unknown)!r}. "
+                f"Choose among {', '.join(MODE_TERMS)}, with commas between them."
+            )
+
+    @property
+    def sets_mode_seeking(self) -> bool:
+        return self.mode_weight is not None or self.mode_terms is not None
+
+    @property
+    def sought(self) -> set[str]:
+        terms = MODE_TERMS if self.mode_terms is None else self.mode_terms.split(",")
+        return {term.strip() for term in terms}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,8 +61,8 @@ class Clusters:
         }
 
 
-def hardest_order(embed: Callable[[Tensor], Tensor], sets: Sequence[Tensor]) -> list[int]:
-    """From the first set of images, go each time to the farthest one left, by mean LPIPS."""
+def mean_distances(embed: Callable[[Tensor], Tensor], sets: Sequence[Tensor]) -> Tensor:
+    """Return [sets, sets]: the mean LPIPS over all pairs of an image from each of two sets."""
     means, scatters = [], []
     for images in sets:
         total, squares = torch.zeros(()), 0.0
@@ -71,10 +71,13 @@ def hardest_order(embed: Callable[[Tensor], Tensor], sets: Sequence[Tensor]) -> 
         count = min(len(images), MAX_MEMBERS)
         means.append(total / count)
         scatters.append(squares / count - float(means[-1].square().sum()))
-    centres = torch.stack(means)
-    # The mean over all pairs, less the current set's own scatter, which is the same for each.
-    gaps = (_distances(centres, centres).cpu() + torch.tensor(scatters)).tolist()
-    order = [0]
+    centres, scatter = torch.stack(means), torch.tensor(scatters)
+    return _distances(centres, centres).cpu() + scatter + scatter[:, None]
+
+
+def hardest_order(embed: Callable[[Tensor], Tensor], sets: Sequence[Tensor]) -> list[int]:
+    """From the first set of images, go each time to the farthest one left, by mean LPIPS."""
+    gaps, order = mean_distances(embed, sets).tolist(), [0]
     while left := [index for index in range(len(sets)) if index not in order]:
         order.append(max(left, key=gaps[order[-1]].__getitem__))
     return order

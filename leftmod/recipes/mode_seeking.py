@@ -1,13 +1,22 @@
 """LFS-GAN's cluster-wise mode seeking loss."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from leftmod.settings import MODE_TERMS
+
 
 def mode_seeking_loss(
-    clusters: Tensor, z: Tensor, w: Tensor, features: list[Tensor], images: Tensor
+    clusters: Tensor,
+    z: Tensor,
+    w: Tensor,
+    features: list[Tensor],
+    images: Tensor,
+    terms: Collection[str] = MODE_TERMS,
 ) -> Tensor:
     """Reward samples in one cluster for differing more than their latents do.
 
@@ -28,8 +37,13 @@ def mode_seeking_loss(
 
     style_gaps = gaps(w)
     feature_gaps = sum(map(gaps, features)) / max(1, len(features))
-    ratios = style_gaps / gaps(z) + (feature_gaps + gaps(images)) / style_gaps
-    return 1 / (ratios.sum() / len(clusters[first].unique()) + 1e-5)
+    ratios = {
+        "styles": style_gaps / gaps(z),
+        "features": feature_gaps / style_gaps,
+        "images": gaps(images) / style_gaps,
+    }
+    total = torch.stack([ratio for term, ratio in ratios.items() if term in terms]).sum()
+    return 1 / (total / len(clusters[first].unique()) + 1e-5)
 
 
 def _mean_gap(pairs: Tensor, rows: Tensor) -> Tensor:

@@ -38,6 +38,8 @@ class Paper(FewShot):
     ) -> None:
         super().__init__(generator, shots, flip=settings.flip is not False)
         self.patches = PatchDiscriminator(discriminator, taps_from_32(discriminator)[:1])
+        self.mode_weight = 1.0 if settings.mode_weight is None else settings.mode_weight
+        self.mode_terms = settings.sought
         device = self.view.weight.device
         self.lpips = LPIPS().to(device)
         centres = shots[torch.randperm(len(shots))[:MAX_CLUSTERS]].to(device)
@@ -71,8 +73,10 @@ class Paper(FewShot):
 
         def fool(batch: list[Tensor]) -> Losses:
             with frozen(self.patches):
-                loss = gan.generator_loss(judge(self.draw(len(batch[0]), anchored)))
-            return {"g": loss, "modes": self.seek_modes()}
+                losses = {"g": gan.generator_loss(judge(self.draw(len(batch[0]), anchored)))}
+            if self.mode_weight:
+                losses["modes"] = self.mode_weight * self.seek_modes()
+            return losses
 
         def smooth_generator(batch: list[Tensor]) -> Losses:
             lengths = self.path_lengths(max(1, len(batch[0]) // 2))
@@ -102,7 +106,7 @@ class Paper(FewShot):
         embedded = self.lpips(images.detach())
         with torch.autocast(z.device.type, enabled=False):
             clusters = (self.centres.square().sum(1) - 2 * embedded @ self.centres.T).argmin(1)
-        return mode_seeking_loss(clusters, z, w, features, images)
+        return mode_seeking_loss(clusters, z, w, features, images, self.mode_terms)
 
     def path_lengths(self, count: int) -> Tensor:
         """Return how fast each image changes with its styles, along a random direction."""
