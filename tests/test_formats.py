@@ -42,6 +42,14 @@ def test_an_old_checkpoint_resumes(capsys):
     assert "from step 2 of 4" in capsys.readouterr().err
 
 
+def test_an_old_checkpoints_twins_belong_to_the_same_shots(monkeypatch):
+    recipes = []
+    monkeypatch.setattr("leftmod.few_shot.fit", lambda recipe, *_: recipes.append(recipe))
+    leftmod.train("new", **RUN)
+    saved = torch.load(OLD / "checkpoint.pt")["tensors"]["twins.styles"]
+    torch.testing.assert_close(recipes[0].twins.styles, saved)
+
+
 def test_the_built_in_base_is_the_one_that_adapters_were_trained_on():
     state = leftmod.load_generator("portraits").state_dict()
     assert digest(*state.values()) == "875edffb989bd6c47c0c6fffcd62e7b4"

@@ -9,9 +9,10 @@ import leftmod
 from leftmod.builtin import BASES, TASKS
 from leftmod.metrics.symptoms import symptoms
 from leftmod.models.view import GeneratorView
-from leftmod.recipes.fast import Fast
+from leftmod.recipes.fast import KIN, Fast
 from leftmod.recipes.mode_seeking import mode_seeking_loss
-from leftmod.recipes.twins import Twins
+from leftmod.recipes.survey import Survey
+from leftmod.settings import MODE_TERMS, TrainSettings
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, write_pictures
 from tests.toy import interrupted_at
 
@@ -114,15 +115,26 @@ def test_a_run_that_diverges_leaves_its_last_good_adapter(base, shots, monkeypat
     assert not torch.equal(kept, images(tiny_generator()))
 
 
-def test_twins_are_found_for_shots_that_line_up_with_the_base_in_either_polarity():
-    generator = leftmod.load_generator("portraits")
-    sketches, neon, manga = (
-        Twins(GeneratorView(generator), leftmod.load_images(TASKS[task], 64), 128)
-        for task in ("sketches", "neon", "manga")
-    )
+def test_the_survey_tells_aligned_shots_from_related_and_unrelated_ones_in_either_polarity():
+    view = GeneratorView(leftmod.load_generator("portraits"))
+    sets = [leftmod.load_images(TASKS[task], 64) for task in ("sketches", "neon", "manga")]
+    shifted = torch.stack([shot.roll((32, 7 * i), (1, 2)) for i, shot in enumerate(sets[2])])
+    sketches, neon, manga, unrelated = (Survey(view, shots, 96) for shots in [*sets, shifted])
     assert (sketches.polarity, neon.polarity) == (1, -1)
     assert sketches.likeness > 0.5
     assert manga.likeness < 0.1
+    assert unrelated.kinship < KIN < min(each.kinship for each in (sketches, neon, manga))
+
+
+def test_light_lines_on_dark_start_from_the_negative_and_leave_other_tasks_alone():
+    generator = leftmod.wrap(leftmod.load_generator("portraits"), task="earlier")
+    before = images(generator.requires_grad_(False))
+    leftmod.wrap(generator, task="neon")
+    critic, shots = leftmod.load_discriminator("portraits"), leftmod.load_images(TASKS["neon"], 64)
+    Fast(generator, critic, shots, TrainSettings(steps=64))
+    assert torch.stack([before, images(generator)]).flatten(1).corrcoef()[0, 1] < -0.8
+    leftmod.set_adapter(generator, "earlier")
+    assert_same(images(generator), before)
 
 
 def test_a_base_without_a_discriminator_trains_and_says_so(base, shots, caplog):
@@ -147,6 +159,22 @@ def test_mode_seeking_pairs_the_members_of_each_cluster():
     loss = mode_seeking_loss(clusters, z, w, features, image)
     torch.testing.assert_close(loss, 1 / (total / 2 + 1e-5))
     assert mode_seeking_loss(torch.arange(6), z, w, features, image) == 0
+    alone = [mode_seeking_loss(clusters, z, w, features, image, [term]) for term in MODE_TERMS]
+    torch.testing.assert_close(sum(1 / each for each in alone), 1 / loss)
+
+
+def test_the_weight_and_the_terms_of_mode_seeking_reach_the_paper_recipe(base, shots, vgg):
+    choices = [{}, {"mode_weight": 1, "mode_terms": "images, styles,features"}]
+    choices += [{"mode_weight": 0}, {"mode_weight": 4}, {"mode_terms": "images"}]
+    default, *others = (
+        images(leftmod.train(f"t{index}", shots, base, recipe="paper", steps=2, **choice))
+        for index, choice in enumerate(choices)
+    )
+    assert [torch.equal(default, each) for each in others] == [True, False, False, False]
+    with pytest.raises(ValueError, match="--recipe paper"):
+        leftmod.train("t", shots, base, mode_weight=2)
+    with pytest.raises(ValueError, match="Unknown mode term 'w'"):
+        leftmod.train("t", shots, base, recipe="paper", mode_terms="w,images")
 
 
 def test_collapse_and_copying_are_noticed():

@@ -6,29 +6,41 @@ Four pulls act on the adapter:
 - Lines: free samples keep their lines where the base's samples have them.
 - Palette: free samples use only the shots' colours.
 
-Where shots and twins line up, redrawing teaches the change directly, and it takes the lead. Where
-they do not, it would only teach a blur, and the lines hold the figure while the patches restyle it.
+How hard each pulls follows from a survey of the base: see `weights_for`.
 """
-
-import copy
 
 import torch
 from torch import Tensor, nn
 
-from leftmod.adapters import disable_adapter, list_adapters
 from leftmod.models.patches import PatchDiscriminator, Trunk, taps_from_32
-from leftmod.models.view import GeneratorView
+from leftmod.modulators import KernelModulator, MatrixModulator
 from leftmod.recipes import gan
 from leftmod.recipes.few_shot import FewShot
 from leftmod.recipes.restyling import line_loss, palette_loss
+from leftmod.recipes.survey import Survey
 from leftmod.recipes.twins import Twins
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
 
-RATE, TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.014, 0.05, 0.002, 0.02
+RATE, MOMENTUM = 0.04, 0.8  # At a rate of 0.1, figures fall apart.
+TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.05, 0.002, 0.02
 MAPPING_RATE = 1e-4  # Much faster, and some seeds turn into other figures.
-TWIN_WEIGHT, LINE_WEIGHT, PALETTE_WEIGHT, R1_WEIGHT = 200, 3, 5, 1
-MAX_CANDIDATES = 512
+R1_WEIGHT = 10
+MAX_SAMPLES = 512
+KIN = 0.15  # From this kinship on, the shots show the kind of figure that the base draws.
+
+
+def weights_for(survey: Survey) -> dict[str, float]:
+    """Return the weights of the pulls, beside that of the patches.
+
+    Where shots and twins line up, redrawing teaches the change directly. Where they are only the
+    same kind of figure, it would teach a blur, so the lines hold the figure while the patches
+    restyle it. Where they share no layout, the base's figures must go, and redrawing leads again.
+    """
+    aligned = 100 * survey.likeness**2
+    if survey.kinship < KIN:
+        return {"twins": 25 + aligned, "lines": 0.5, "palette": 0}
+    return {"twins": 2 + aligned, "lines": 3 - 2.5 * survey.likeness, "palette": 5}
 
 
 class Fast(FewShot):
@@ -40,12 +52,12 @@ class Fast(FewShot):
         settings: TrainSettings,
     ) -> None:
         super().__init__(generator, shots, flip=bool(settings.flip))
-        # The guide is the generator as it was: with its adapter off, or if it has none, a copy.
-        self.guide = self.view
-        if not list_adapters(generator):
-            self.guide = GeneratorView(copy.deepcopy(generator).train())
-        # The search for twins takes one sample a step, so it is a small share of any run.
-        self.twins = Twins(self.view, shots, min(MAX_CANDIDATES, 1 + (settings.steps or 1)))
+        # The survey takes one sample a step, so it is a small share of any run.
+        self.survey = Survey(self.view, shots, min(MAX_SAMPLES, 1 + (settings.steps or 1)))
+        self.twins = Twins(self.view, self.survey)
+        self.weights = weights_for(self.survey)
+        if self.survey.polarity < 0:
+            _start_as_negative(generator)
         taps = taps_from_32(discriminator)[:3]
         self.patches = PatchDiscriminator(discriminator, taps, activate=False)
         for weight in self.patches.heads.parameters():
@@ -62,28 +74,21 @@ class Fast(FewShot):
             {"params": discriminator.parameters()},
             {"params": self.patches.heads.parameters(), "lr": HEAD_RATE},
         ]
-        self.optimizers = [
-            gan.adam(adapter, RATE),
-            gan.adam(judge, TRUNK_RATE),
-        ]
+        self.optimizers = [gan.adam(adapter, RATE, momentum=MOMENTUM), gan.adam(judge, TRUNK_RATE)]
 
     def step(self, step: Step) -> None:
         step.descend(lambda batch: self.losses(self.prepared(batch), step.index), *self.optimizers)
 
     def losses(self, real: Tensor, index: int) -> Losses:
-        z = self.view.latents(len(real))
-        with torch.no_grad(), disable_adapter(self.guide.generator):
-            base = self.guide.draw(self.guide.styles(z))
+        z, guides = self.survey.draw(len(real))
         twin_styles, shots = self.twins.draw(max(1, len(z) // 2))
-        w = torch.cat([self.view.styles(z), twin_styles])
-        fake, drawn = self.view.draw(w).split(len(z))
+        fake, drawn = self.view.draw(torch.cat([self.view.styles(z), twin_styles])).split(len(z))
 
-        likeness = self.twins.likeness
         losses = gan.both_losses(self.patches, self.patches, real, fake)
-        losses["g"] = (1 - likeness) * losses["g"]
-        losses["twins"] = TWIN_WEIGHT * likeness**3 * self.twins.loss(drawn, shots)
-        losses["lines"] = LINE_WEIGHT * (1 - likeness) * line_loss(fake, self.twins.polarity * base)
-        losses["palette"] = PALETTE_WEIGHT * palette_loss(fake, self.twins.shots)
+        losses["twins"] = self.weights["twins"] * self.twins.loss(drawn, shots)
+        losses["lines"] = self.weights["lines"] * line_loss(fake, guides)
+        if weight := self.weights["palette"]:
+            losses["palette"] = weight * palette_loss(fake, self.survey.shots)
         if index % gan.R1_EVERY == 0:
             losses["r1"] = R1_WEIGHT * gan.R1_EVERY * gan.r1_penalty(self.patches, real)
         return losses
@@ -93,3 +98,15 @@ class Fast(FewShot):
 
     def pace(self, progress: float) -> float:
         return min(1.0, 2 * (1 - progress))
+
+
+@torch.no_grad()
+def _start_as_negative(generator: nn.Module) -> None:
+    """Negate the layers that write colours. Learning that would pass through a blank picture."""
+    for each in generator.modules():
+        if (
+            isinstance(each, KernelModulator | MatrixModulator)
+            and each.layout.outputs == 3
+            and each.m_in.requires_grad  # Other tasks are frozen.
+        ):
+            each.m_in.neg_()

@@ -15,10 +15,12 @@ R1_EVERY = 16
 Judge = Callable[[Tensor], Tensor]
 
 
-def adam(parameters: Iterable[Any], lr: float, lazy_every: int | None = None) -> torch.optim.Adam:
+def adam(
+    parameters: Iterable[Any], lr: float, lazy_every: int | None = None, momentum: float = 0.0
+) -> torch.optim.Adam:
     """StyleGAN2's Adam, corrected for a regulariser that takes its own step every `lazy_every`."""
     ratio = lazy_every / (lazy_every + 1) if lazy_every else 1
-    optimizer = torch.optim.Adam(parameters, lr, betas=(0.0, 0.99**ratio), fused=True)
+    optimizer = torch.optim.Adam(parameters, lr, betas=(momentum**ratio, 0.99**ratio), fused=True)
     for group in optimizer.param_groups:
         group["lr"] *= ratio
     return optimizer
