@@ -128,10 +128,8 @@ def recipe_for(
     if backbone.adversarial:
         critic = critic_for(GeneratorView(student), discriminator)
         identity["discriminator"] = digest(*critic.state_dict().values())
-    elif settings.sets_mode_seeking:
-        raise ValueError(
-            f"{backbone.name} seeks no modes. Leave --mode-weight and --mode-terms out."
-        )
+    elif flags := " and ".join(settings.gan_flags):
+        raise ValueError(f"{backbone.name} is not a GAN. Leave {flags} out.")
     return backbone.recipe(student.eval(), critic, shots, settings).train(), identity
 
 

@@ -1,6 +1,7 @@
 """Pictures in and out."""
 
 import io
+import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
+logger = logging.getLogger("leftmod")
 # Pillow registers these too, but EPS is a program, and the others are not pictures that it decodes.
 _NOT_READ = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 # Photos that would otherwise be left out of training without a word.
@@ -37,15 +39,24 @@ def find_images(folder: str | Path, *, subfolders: bool = False) -> list[Path]:
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Pass the folder that holds the images.")
     entries = sorted(folder.iterdir())
-    if paths := [path for path in entries if _is_image(path)]:
+    paths = [path for path in entries if _is_image(path)]
+    if paths and not subfolders:
         return paths
     inner = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
-    nested = (path for entry in inner for path in sorted(entry.iterdir()) if _is_image(path))
-    if first := next(nested, None):
-        if subfolders:
-            return [first, *nested]
+    nested = [path for entry in inner for path in sorted(entry.iterdir()) if _is_image(path)]
+    if 0 < len(paths) < len(nested):
+        logger.warning(
+            "Taking the %d picture(s) directly in %s. Move them out to take the %d in subfolders.",
+            len(paths),
+            folder,
+            len(nested),
+        )
+    if paths or (nested and subfolders):
+        return paths or nested
+    if nested:
         raise ValueError(
-            f"{folder} holds no images, but its subfolder {first.parent} does. Pass that folder."
+            f"{folder} holds no images, but its subfolder {nested[0].parent} does. "
+            "Pass that folder."
         )
     raise ValueError(f"{folder} holds no images. Put pictures in it, such as PNG or JPEG files.")
 

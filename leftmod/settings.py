@@ -11,6 +11,7 @@ MAX_SEED = 2**32 - 1
 DEFAULT_STEPS = {"fast": 500, "paper": 3000}
 DIFFUSION_STEPS = {"fast": 300, "paper": 1000}
 MODE_TERMS = ("styles", "features", "images")
+GAN_SETTINGS = {"keep_shapes": "fast", "mode_weight": "paper", "mode_terms": "paper"}  # And whose.
 SAMPLING_STEPS = 20
 PROJECTION_STEPS = 200
 DEFAULT_FEATURES, SCORED_SAMPLES = "dinov2", 1000
@@ -87,6 +88,11 @@ class TrainSettings(RunSettings):
         "Mirror half of the training images. [default: for paper, and for fast on a diffusion "
         "base that draws either way round]",
     )
+    keep_shapes: bool | None = setting(
+        None,
+        "For fast on a GAN: restyle the base's figures, rather than replace them. "
+        "[default: if the pictures share their layout]",
+    )
     mode_weight: float | None = setting(
         None, "For paper on a GAN: the weight of mode seeking. [default: 1]", most=1000
     )
@@ -97,11 +103,9 @@ class TrainSettings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.sets_mode_seeking and self.recipe != "paper":
-            raise ValueError(
-                "Only the paper's recipe seeks modes. "
-                "Pass --recipe paper, or leave --mode-weight and --mode-terms out."
-            )
+        for flag, recipe in self.gan_flags.items():
+            if recipe != self.recipe:
+                raise ValueError(f"{flag} is for --recipe {recipe}. Pass that, or leave it out.")
         if unknown := self.sought.difference(MODE_TERMS):
             raise ValueError(
                 f"Unknown mode term {min(unknown)!r}. "
@@ -109,8 +113,13 @@ class TrainSettings(RunSettings):
             )
 
     @property
-    def sets_mode_seeking(self) -> bool:
-        return self.mode_weight is not None or self.mode_terms is not None
+    def gan_flags(self) -> dict[str, str]:
+        """The flags that were given and that only one GAN recipe takes, each with that recipe."""
+        return {
+            "--" + name.replace("_", "-"): recipe
+            for name, recipe in GAN_SETTINGS.items()
+            if getattr(self, name) is not None
+        }
 
     @property
     def sought(self) -> set[str]:

@@ -155,6 +155,8 @@ def test_options_that_do_not_suit_the_base_are_refused(generator, shots):
         ours(generator)
     with pytest.raises(ValueError, match="no discriminator"):
         leftmod.train("t", shots, "ldm", discriminator="portraits")
+    with pytest.raises(ValueError, match="Leave --keep-shapes out"):
+        leftmod.train("t", shots, "ldm", keep_shapes=True)
 
 
 def test_the_published_ddpm_opens_by_its_repo_id(download):

@@ -8,6 +8,8 @@ import torch
 
 import leftmod
 from leftmod.digest import digest
+from leftmod.recipes.fast import MOMENTUM
+from leftmod.training import fit
 
 OLD = Path(__file__).parent / "formats" / "1"
 RUN = {"data": OLD / "shots", "base": OLD / "base", "steps": 4, "checkpoint_every": 2}
@@ -35,19 +37,23 @@ def test_an_old_pickle_of_a_whole_model_keeps_its_tasks():
     torch.testing.assert_close(leftmod.generate(generator, [0], dtype=torch.float32), drawn())
 
 
-def test_an_old_checkpoint_resumes(capsys):
+def test_an_old_checkpoint_resumes_with_its_twins_and_the_recipes_momentum(capsys, monkeypatch):
     Path("adapters/_runs/old").mkdir(parents=True)
     shutil.copy(OLD / "checkpoint.pt", "adapters/_runs/old")
+    seen = {}
+
+    def watched(recipe, *arguments):
+        seen["styles"] = recipe.twins.styles.clone()
+        fit(recipe, *arguments)
+        seen["betas"] = recipe.optimizers[0].param_groups[0]["betas"]
+
+    monkeypatch.setattr("leftmod.few_shot.fit", watched)
     leftmod.train("old", **RUN)
     assert "from step 2 of 4" in capsys.readouterr().err
-
-
-def test_an_old_checkpoints_twins_belong_to_the_same_shots(monkeypatch):
-    recipes = []
-    monkeypatch.setattr("leftmod.few_shot.fit", lambda recipe, *_: recipes.append(recipe))
-    leftmod.train("new", **RUN)
-    saved = torch.load(OLD / "checkpoint.pt")["tensors"]["twins.styles"]
-    torch.testing.assert_close(recipes[0].twins.styles, saved)
+    assert seen["betas"][0] == MOMENTUM
+    if not seen["styles"].is_cuda:  # The seed pairs each shot with the same twin as it did then.
+        saved = torch.load(OLD / "checkpoint.pt")["tensors"]["twins.styles"]
+        torch.testing.assert_close(seen["styles"], saved)
 
 
 def test_the_built_in_base_is_the_one_that_adapters_were_trained_on():

@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 
 import leftmod
+from leftmod.images import find_images
 from leftmod.recipes.cells import Cells
 from leftmod.traits import read_traits
 from tests.helpers import assert_same, snapshot, write_pictures
@@ -45,7 +46,7 @@ def test_without_traits_the_game_pulls_samples_towards_the_data(data):
     assert gaps[1] < 0.7 * gaps[0]
 
 
-def test_class_folders_train_the_same_base_as_one_folder(data):
+def test_class_folders_train_the_same_base_as_one_folder(data, caplog):
     options = {"warm_up_steps": 1, "steps": 1, **TINY}
     flat = leftmod.pretrain(data, "flat", traits="traits.csv", **options)
     for colour in COLOURS:
@@ -55,6 +56,8 @@ def test_class_folders_train_the_same_base_as_one_folder(data):
     Path("traits.csv").write_text(Path("traits.csv").read_text().replace(".png", "/0.png"))
     nested = leftmod.pretrain(data, "nested", traits="traits.csv", **options)
     assert_same(*(snapshot(leftmod.load_generator(base)) for base in (flat, nested)))
+    assert len(find_images(write_pictures(Path(data), 1), subfolders=True)) == 1
+    assert f"take the {len(COLOURS)} in subfolders" in caplog.text
 
 
 @pytest.mark.parametrize(("traits", "stop"), [(None, 3), ("traits.csv", 3), ("traits.csv", 5)])

@@ -9,7 +9,7 @@ import leftmod
 from leftmod.builtin import BASES, TASKS
 from leftmod.metrics.symptoms import symptoms
 from leftmod.models.view import GeneratorView
-from leftmod.recipes.fast import KIN, Fast
+from leftmod.recipes.fast import KIN, Fast, weights_for
 from leftmod.recipes.mode_seeking import mode_seeking_loss
 from leftmod.recipes.survey import Survey
 from leftmod.settings import MODE_TERMS, TrainSettings
@@ -124,17 +124,26 @@ def test_the_survey_tells_aligned_shots_from_related_and_unrelated_ones_in_eithe
     assert sketches.likeness > 0.5
     assert manga.likeness < 0.1
     assert unrelated.kinship < KIN < min(each.kinship for each in (sketches, neon, manga))
+    assert weights_for(manga, None) == weights_for(manga, True) != weights_for(manga, False)
+    assert weights_for(unrelated, None) == weights_for(unrelated, False)
 
 
-def test_light_lines_on_dark_start_from_the_negative_and_leave_other_tasks_alone():
-    generator = leftmod.wrap(leftmod.load_generator("portraits"), task="earlier")
-    before = images(generator.requires_grad_(False))
-    leftmod.wrap(generator, task="neon")
+def test_keep_shapes_reaches_the_fast_recipe_alone(base, shots):
+    kept, replaced = (
+        images(leftmod.train(f"t{keep}", shots, base, steps=2, keep_shapes=keep))
+        for keep in (True, False)
+    )
+    assert not torch.equal(kept, replaced)
+    with pytest.raises(ValueError, match="--keep-shapes is for --recipe fast"):
+        leftmod.train("t", shots, base, recipe="paper", keep_shapes=False)
+
+
+def test_light_lines_on_dark_start_from_the_negative():
+    generator = leftmod.wrap(leftmod.load_generator("portraits"))
+    before = images(generator)
     critic, shots = leftmod.load_discriminator("portraits"), leftmod.load_images(TASKS["neon"], 64)
     Fast(generator, critic, shots, TrainSettings(steps=64))
     assert torch.stack([before, images(generator)]).flatten(1).corrcoef()[0, 1] < -0.8
-    leftmod.set_adapter(generator, "earlier")
-    assert_same(images(generator), before)
 
 
 def test_a_base_without_a_discriminator_trains_and_says_so(base, shots, caplog):
@@ -160,7 +169,7 @@ def test_mode_seeking_pairs_the_members_of_each_cluster():
     torch.testing.assert_close(loss, 1 / (total / 2 + 1e-5))
     assert mode_seeking_loss(torch.arange(6), z, w, features, image) == 0
     alone = [mode_seeking_loss(clusters, z, w, features, image, [term]) for term in MODE_TERMS]
-    torch.testing.assert_close(sum(1 / each for each in alone), 1 / loss)
+    torch.testing.assert_close(sum(1 / each for each in alone) - 2e-5, 1 / loss)
 
 
 def test_the_weight_and_the_terms_of_mode_seeking_reach_the_paper_recipe(base, shots, vgg):

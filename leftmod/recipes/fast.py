@@ -9,10 +9,13 @@ Four pulls act on the adapter:
 How hard each pulls follows from a survey of the base: see `weights_for`.
 """
 
+import logging
+
 import torch
 from torch import Tensor, nn
 
 from leftmod.models.patches import PatchDiscriminator, Trunk, taps_from_32
+from leftmod.models.view import GeneratorView
 from leftmod.modulators import KernelModulator, MatrixModulator
 from leftmod.recipes import gan
 from leftmod.recipes.few_shot import FewShot
@@ -22,6 +25,7 @@ from leftmod.recipes.twins import Twins
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
 
+logger = logging.getLogger("leftmod")
 RATE, MOMENTUM = 0.04, 0.8  # At a rate of 0.1, figures fall apart.
 TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.05, 0.002, 0.02
 MAPPING_RATE = 1e-4  # Much faster, and some seeds turn into other figures.
@@ -30,7 +34,7 @@ MAX_SAMPLES = 512
 KIN = 0.15  # From this kinship on, the shots show the kind of figure that the base draws.
 
 
-def weights_for(survey: Survey) -> dict[str, float]:
+def weights_for(survey: Survey, keep_shapes: bool | None) -> dict[str, float]:
     """Return the weights of the pulls, beside that of the patches.
 
     Where shots and twins line up, redrawing teaches the change directly. Where they are only the
@@ -38,9 +42,14 @@ def weights_for(survey: Survey) -> dict[str, float]:
     restyle it. Where they share no layout, the base's figures must go, and redrawing leads again.
     """
     aligned = 100 * survey.likeness**2
-    if survey.kinship < KIN:
-        return {"twins": 25 + aligned, "lines": 0.5, "palette": 0}
-    return {"twins": 2 + aligned, "lines": 3 - 2.5 * survey.likeness, "palette": 5}
+    if keep_shapes is None and not (keep_shapes := survey.kinship >= KIN):
+        logger.warning(
+            "The pictures share no layout with the base's, so its figures will be replaced. "
+            "To restyle them instead, pass --keep-shapes."
+        )
+    if keep_shapes:
+        return {"twins": 2 + aligned, "lines": 3 - 2.5 * survey.likeness, "palette": 5}
+    return {"twins": 25 + aligned, "lines": 0.5, "palette": 0}
 
 
 class Fast(FewShot):
@@ -55,9 +64,9 @@ class Fast(FewShot):
         # The survey takes one sample a step, so it is a small share of any run.
         self.survey = Survey(self.view, shots, min(MAX_SAMPLES, 1 + (settings.steps or 1)))
         self.twins = Twins(self.view, self.survey)
-        self.weights = weights_for(self.survey)
+        self.weights = weights_for(self.survey, settings.keep_shapes)
         if self.survey.polarity < 0:
-            _start_as_negative(generator)
+            _start_as_negative(self.view)
         taps = taps_from_32(discriminator)[:3]
         self.patches = PatchDiscriminator(discriminator, taps, activate=False)
         for weight in self.patches.heads.parameters():
@@ -101,12 +110,9 @@ class Fast(FewShot):
 
 
 @torch.no_grad()
-def _start_as_negative(generator: nn.Module) -> None:
+def _start_as_negative(view: GeneratorView) -> None:
     """Negate the layers that write colours. Learning that would pass through a blank picture."""
-    for each in generator.modules():
-        if (
-            isinstance(each, KernelModulator | MatrixModulator)
-            and each.layout.outputs == 3
-            and each.m_in.requires_grad  # Other tasks are frozen.
-        ):
+    channels = 1 if view.grey else 3
+    for each in view.generator.modules():
+        if isinstance(each, KernelModulator | MatrixModulator) and each.layout.outputs == channels:
             each.m_in.neg_()

@@ -40,6 +40,8 @@ class Paper(FewShot):
         self.patches = PatchDiscriminator(discriminator, taps_from_32(discriminator)[:1])
         self.mode_weight = 1.0 if settings.mode_weight is None else settings.mode_weight
         self.mode_terms = settings.sought
+        if not (self.view.styled or "images" in self.mode_terms):
+            raise ValueError("This base shows no styles or features. Add images to --mode-terms.")
         device = self.view.weight.device
         self.lpips = LPIPS().to(device)
         centres = shots[torch.randperm(len(shots))[:MAX_CLUSTERS]].to(device)

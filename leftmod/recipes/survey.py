@@ -29,7 +29,7 @@ class Survey(nn.Module):
     @torch.no_grad()
     def __init__(self, view: GeneratorView, shots: Tensor, count: int) -> None:
         super().__init__()
-        # Checkpoints hold the twins but not the shots, whose order must follow from the seed alike.
+        # The first checkpoints hold twins but no shots, whose order rests on these two draws.
         latents = view.latents(LATENTS)
         shots = to_float(shots[torch.randperm(len(shots))[:MAX_SHOTS]]).to(latents.device)
         samples = torch.cat([shrunk(view.draw(w)) for w in view.styles(latents[:count]).split(8)])

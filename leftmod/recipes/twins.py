@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.images import to_float, to_levels
 from leftmod.models.view import GeneratorView, style_axes
 from leftmod.recipes.survey import Survey
 
@@ -27,7 +28,8 @@ class Twins(nn.Module):
     def __init__(self, view: GeneratorView, survey: Survey) -> None:
         super().__init__()
         w = view.styles(survey.latents)
-        self.register_buffer("shots", survey.shots, persistent=False)
+        # Saved with the styles, since another kind of device would order them otherwise.
+        self.register_buffer("shots", to_levels(survey.shots))
         self.register_buffer("styles", w[survey.twins])
         self.register_buffer("axes", style_axes(w))
         self.drifts = nn.Parameter(torch.zeros_like(self.styles))
@@ -37,7 +39,7 @@ class Twins(nn.Module):
         chosen = torch.randint(len(self.shots), (count,), device=self.shots.device)
         drifts = (self.drifts - self.drifts.mean(0))[chosen]
         moves = (drifts + JITTER * torch.randn_like(drifts)) @ self.axes
-        return self.styles[chosen] + moves, self.shots[chosen]
+        return self.styles[chosen] + moves, to_float(self.shots[chosen])
 
     def loss(self, drawn: Tensor, shots: Tensor) -> Tensor:
         """Compare the pixels, and the steps between neighbouring pixels."""

@@ -63,9 +63,11 @@ class Checkpoint:
                 return 0
             raise
         for name, tensor in self.tensors().items():
-            tensor.copy_(state["tensors"][name])
+            # What an earlier release did not save, such as the twins' shots, follows from the seed.
+            tensor.copy_(state["tensors"].get(name, tensor))
         for optimizer, saved in zip(self.recipe.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
+            # The moments are the run's. Rates and momenta are the recipe's, and belong together.
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
         if state["scaler"]:  # Empty unless the run was in fp16.
             self.scaler.load_state_dict(state["scaler"])
         return int(state["steps_done"])
