@@ -118,7 +118,9 @@ def ablation(name: str) -> Callable[[Study], None]:
     )
 
 
-PARTS = {part.__name__: part for part in (distances, forgetting, shots)}
+PARTS: dict[str, Callable[[Study], None]] = {
+    part.__name__: part for part in (distances, forgetting, shots)
+}
 PARTS |= {name: ablation(name) for name in ABLATIONS}
 MODE_PARTS = ("lambda", "terms")
 

@@ -53,12 +53,12 @@ def white():
 def test_it_learns_and_the_base_and_the_discriminator_stay(build, judge, recipe, white, vgg):
     generator, discriminator = build(), judge and judge()
     before, weights = leftmod.generate(generator, range(8)), snapshot(discriminator or nn.Module())
-    steps = 30 if recipe == "fast" else 3
+    steps = 60 if recipe == "fast" else 3
     leftmod.train("t", white, generator, discriminator=discriminator, recipe=recipe, steps=steps)
     after = leftmod.generate(generator, range(8))
     assert not torch.equal(after, before)
     if recipe == "fast":
-        assert after.mean() > before.mean() + 0.05
+        assert after.mean() > before.mean() + 0.3
     assert_same(leftmod.generate(leftmod.unwrap(generator), range(8)), before)
     assert_same(snapshot(discriminator or nn.Module()), weights)
 
