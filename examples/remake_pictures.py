@@ -28,9 +28,9 @@ BLENDS: list[tuple[str, dict[str, float], Resolutions]] = [
     ("martians:0.5", {"martians": 0.5}, None),
     ("sunglasses + martians", {"sunglasses": 1, "martians": 1}, None),
     (
-        "sunglasses@4-16 + martians@32-64",
+        "sunglasses@4-32 + martians@64-64",
         {"sunglasses": 1, "martians": 1},
-        {"sunglasses": (4, 16), "martians": (32, 64)},
+        {"sunglasses": (4, 32), "martians": (64, 64)},
     ),
 ]
 
