@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from leftmod.models.patches import PatchDiscriminator, Trunk, taps_from_32
+from leftmod.models.stylegan2 import Generator
 from leftmod.models.view import GeneratorView
 from leftmod.modulators import KernelModulator, MatrixModulator
 from leftmod.recipes import gan
@@ -26,7 +27,8 @@ from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
 
 logger = logging.getLogger("leftmod")
-RATE, MOMENTUM = 0.04, 0.8  # At a rate of 0.1, figures fall apart.
+# Figures fall apart at 0.1 on a StyleGAN2, and already at 0.04 on a StyleSwin.
+STYLEGAN2_RATE, MOMENTUM, RATE = 0.04, 0.8, 0.014
 TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.05, 0.002, 0.02
 MAPPING_RATE = 1e-4  # Much faster, and some seeds turn into other figures.
 R1_WEIGHT = 10
@@ -83,7 +85,9 @@ class Fast(FewShot):
             {"params": discriminator.parameters()},
             {"params": self.patches.heads.parameters(), "lr": HEAD_RATE},
         ]
-        self.optimizers = [gan.adam(adapter, RATE, momentum=MOMENTUM), gan.adam(judge, TRUNK_RATE)]
+        bold = isinstance(self.view.model, Generator)
+        rate, momentum = (STYLEGAN2_RATE, MOMENTUM) if bold else (RATE, 0.0)
+        self.optimizers = [gan.adam(adapter, rate, momentum=momentum), gan.adam(judge, TRUNK_RATE)]
 
     def step(self, step: Step) -> None:
         step.descend(lambda batch: self.losses(self.prepared(batch), step.index), *self.optimizers)
