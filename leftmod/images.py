@@ -40,23 +40,22 @@ def find_images(folder: str | Path, *, subfolders: bool = False) -> list[Path]:
         raise NotADirectoryError(f"{folder} is a file. Pass the folder that holds the images.")
     entries = sorted(folder.iterdir())
     paths = [path for path in entries if _is_image(path)]
-    if paths and not subfolders:
-        return paths
-    inner = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
-    nested = [path for entry in inner for path in sorted(entry.iterdir()) if _is_image(path)]
-    if 0 < len(paths) < len(nested):
+    inner = (entry for entry in entries if entry.is_dir() and not entry.name.startswith("."))
+    nested = (path for entry in inner for path in sorted(entry.iterdir()) if _is_image(path))
+    if subfolders and not paths:
+        paths = list(nested)
+    elif subfolders and (count := len(list(nested))) > len(paths):
         logger.warning(
             "Taking the %d picture(s) directly in %s. Move them out to take the %d in subfolders.",
             len(paths),
             folder,
-            len(nested),
+            count,
         )
-    if paths or (nested and subfolders):
-        return paths or nested
-    if nested:
+    if paths:
+        return paths
+    if first := next(nested, None):
         raise ValueError(
-            f"{folder} holds no images, but its subfolder {nested[0].parent} does. "
-            "Pass that folder."
+            f"{folder} holds no images, but its subfolder {first.parent} does. Pass that folder."
         )
     raise ValueError(f"{folder} holds no images. Put pictures in it, such as PNG or JPEG files.")
 

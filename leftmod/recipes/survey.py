@@ -33,12 +33,13 @@ class Survey(nn.Module):
         latents = view.latents(LATENTS)
         shots = to_float(shots[torch.randperm(len(shots))[:MAX_SHOTS]]).to(latents.device)
         samples = torch.cat([shrunk(view.draw(w)) for w in view.styles(latents[:count]).split(8)])
-        upright, negative = (_match(shrunk(shots), sign * samples) for sign in (1, -1))
+        small = shrunk(shots)
+        upright, negative = (_match(small, sign * samples) for sign in (1, -1))
         self.polarity = -1 if negative[1] > upright[1] + INVERSION_MARGIN else 1
         self.twins, likeness = upright if self.polarity == 1 else negative
         self.likeness = max(0.0, likeness)
         guides = self.polarity * samples
-        self.kinship = float(_layout(guides) @ _layout(shrunk(shots)))
+        self.kinship = float(_layout(guides) @ _layout(small))
         for name, tensor in {"latents": latents, "shots": shots, "guides": guides}.items():
             self.register_buffer(name, tensor, persistent=False)
 
