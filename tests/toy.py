@@ -53,12 +53,12 @@ def run_toy(folder, kind=Toy, identity=None, overwrite=False, **options):
 @contextmanager
 def interrupted_at(index):
     """Expect a run, and press Ctrl-C after its first update of one step."""
-    descend = Step.descend
+    play = Step.play
 
-    def descend_and_stop(step, *arguments):
-        descend(step, *arguments)
+    def play_and_stop(step, *arguments):
+        play(step, *arguments)
         if step.index == index:
             raise KeyboardInterrupt
 
-    with mock.patch.object(Step, "descend", descend_and_stop), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Step, "play", play_and_stop), pytest.raises(KeyboardInterrupt):
         yield

@@ -12,6 +12,7 @@ from torch.amp import GradScaler
 
 from leftmod.files import replacing
 from leftmod.training.average import MovingAverage
+from leftmod.training.processes import from_main
 from leftmod.training.recipe import Recipe
 from leftmod.training.step import parameters_of
 
@@ -52,16 +53,10 @@ class Checkpoint:
         """Load this run's saved state, if there is one, and return the number of steps done.
 
         Another run's checkpoint is refused, or with `overwrite`, passed over.
+        The main process reads it for all, so machines need no disk in common.
         """
-        path = self.folder / FILE_NAME
-        if not path.exists():
+        if (state := from_main(lambda: self._saved(overwrite))) is None:
             return 0
-        try:
-            state = self._read(path)
-        except ValueError:
-            if overwrite:
-                return 0
-            raise
         for name, tensor in self.tensors().items():
             # What an earlier release did not save, such as the twins' shots, follows from the seed.
             tensor.copy_(state["tensors"].get(name, tensor))
@@ -71,6 +66,15 @@ class Checkpoint:
         if state["scaler"]:  # Empty unless the run was in fp16.
             self.scaler.load_state_dict(state["scaler"])
         return int(state["steps_done"])
+
+    def _saved(self, overwrite: bool) -> dict[str, Any] | None:
+        path = self.folder / FILE_NAME
+        try:
+            return self._read(path) if path.exists() else None
+        except ValueError:
+            if overwrite:
+                return None
+            raise
 
     def _read(self, path: Path) -> dict[str, Any]:
         afresh = "pass --overwrite to start afresh"

@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,12 @@ def fit(
     folder: Path,
     identity: Mapping[str, Any],
     overwrite: bool = False,
+    workers: int = 0,
 ) -> None:
     """Train a recipe's networks in place, resuming from the checkpoint in `folder` if there is one.
 
+    `data` is shuffled for each epoch. If it has no length, it is endless, and is taken in order.
+    `workers` processes read it ahead.
     `identity` describes the run in plain values. A checkpoint with another identity is refused,
     or with `overwrite`, replaced. A run that diverges raises FloatingPointError, and leaves the
     networks as they were at its last checkpoint, if it has one.
@@ -64,7 +67,7 @@ def fit(
     elif accelerator.is_main_process:
         tqdm.write(f"Resuming {folder} from step {first} of {steps}.", file=sys.stderr)
 
-    loader = iter(_loader(data, settings, shares, first))
+    loader = iter(_loader(data, settings, shares, first, workers))
     accelerator.init_trackers("tensorboard")
     hidden = None if accelerator.is_main_process else True  # None shows it on a terminal only.
     try:
@@ -129,13 +132,17 @@ def _shares(settings: RunSettings, accelerator: Accelerator) -> list[range]:
     ]
 
 
-def _loader(data: Any, settings: RunSettings, shares: list[range], first: int) -> DataLoader[Any]:
+def _loader(
+    data: Any, settings: RunSettings, shares: list[range], first: int, workers: int
+) -> DataLoader[Any]:
+    size = len(data) if isinstance(data, Sized) else None
+
     def parts() -> Iterator[list[int]]:
-        for batch in batches(len(data), settings.batch_size, settings.seed, first):
+        for batch in batches(size, settings.batch_size, settings.seed, first):
             for positions in shares:
                 yield [batch[position] for position in positions]
 
-    return DataLoader(data, batch_sampler=parts(), generator=torch.Generator())
+    return DataLoader(data, batch_sampler=parts(), generator=torch.Generator(), num_workers=workers)
 
 
 def _checked_losses(step: Step, checkpoint: Checkpoint) -> dict[str, float]:

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 
-def batches(size: int, batch_size: int, seed: int, first_step: int) -> Iterator[list[int]]:
-    """Yield each step's indices into `size` items, cut from one shuffled epoch after another."""
-    epoch, offset = divmod(first_step * batch_size, size)
-    epochs = (np.random.default_rng([seed, e]).permutation(size).tolist() for e in count(epoch))
-    indices = islice(chain.from_iterable(epochs), offset, None)
+def batches(size: int | None, batch_size: int, seed: int, first_step: int) -> Iterator[list[int]]:
+    """Yield each step's indices: shuffled epochs of `size` items, or with no size, 0, 1, 2..."""
+    indices: Iterator[int] = count(first_step * batch_size)
+    if size is not None:
+        epoch, offset = divmod(first_step * batch_size, size)
+        epochs = (np.random.default_rng([seed, e]).permutation(size).tolist() for e in count(epoch))
+        indices = islice(chain.from_iterable(epochs), offset, None)
     while True:
         yield list(islice(indices, batch_size))
 

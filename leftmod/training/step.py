@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from leftmod.devices import computing_in
 
 Losses = dict[str, Tensor]
+Game = Callable[[Any], Sequence[Losses]]
 
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
@@ -35,15 +36,18 @@ class Step:
         `objective` takes one part of the batch and returns named means over that part.
         Gradients are computed for these optimisers' parameters alone.
         """
-        parameters = parameters_of(optimizers)
+        self.play(lambda batch: [objective(batch)], optimizers)
+
+    def play(self, game: Game, *players: Sequence[Optimizer]) -> None:
+        """Step each player's optimisers at once, each down its own losses.
+
+        `game` returns the losses of every player, so what they share is computed once.
+        """
+        owned = [parameters_of(player) for player in players]
         for batch, share in self.passes:
-            with computing_in(self.dtype, self.accelerator.device):
-                losses = objective(batch)
-            total = share * torch.stack([loss.float() for loss in losses.values()]).sum()
-            self.scaler.scale(total).backward(inputs=parameters)
-            for name, loss in losses.items():
-                self.losses[name] = self.losses.get(name, 0) + share * loss.detach().float()
-        self._sum_over_processes([p.grad for p in parameters if p.grad is not None])
+            self._accumulate(game, batch, share, owned)
+        optimizers = [optimizer for player in players for optimizer in player]
+        self._sum_over_processes([p.grad for p in parameters_of(optimizers) if p.grad is not None])
         for optimizer in optimizers:
             self.scaler.step(optimizer)
             optimizer.zero_grad()
@@ -52,6 +56,16 @@ class Step:
     def mean_over_processes(self, value: Tensor) -> Tensor:
         """Average a statistic, so that a recipe's running state stays the same everywhere."""
         return self.accelerator.reduce(value.detach(), "mean")
+
+    def _accumulate(self, game: Game, batch: Any, share: float, owned: list[list[Tensor]]) -> None:
+        with computing_in(self.dtype, self.accelerator.device):
+            results = game(batch)
+        for losses, parameters in zip(results, owned, strict=True):
+            total = share * torch.stack([loss.float() for loss in losses.values()]).sum()
+            more = parameters is not owned[-1]
+            self.scaler.scale(total).backward(inputs=parameters, retain_graph=more)
+            for name, loss in losses.items():
+                self.losses[name] = self.losses.get(name, 0) + share * loss.detach().float()
 
     def _sum_over_processes(self, gradients: list[Tensor]) -> None:
         # DistributedDataParallel would need to know of each second derivative and unused layer.
