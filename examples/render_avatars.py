@@ -43,9 +43,9 @@ def compiled(style: str) -> Style:
     return Style(definition(style))
 
 
-def render(style: str, seed: str, traits: Traits, size: int) -> Image.Image:
+def render(style: str, seed: str, traits: Traits, size: int, **pose: Any) -> Image.Image:
     """Draw one avatar. A trait is a colour or a component's variant; "" leaves a component out."""
-    options: dict[str, Any] = {"seed": seed}
+    options: dict[str, Any] = {"seed": seed, **pose}
     for name, value in traits.items():
         if value.startswith("#"):
             options[f"{name}Color"] = [value]

@@ -30,11 +30,11 @@ def load_adapter(
     LFS-GAN file, which does not record it: ReLU if not given.
     """
     host, path = Host(model), Path(source).expanduser() / (subfolder or "")
-    if hub.names_a_repo(source):
+    if not (remote := hub.names_a_repo(source)):
+        hub.require_no_revision(source, revision)
+    if remote:
         repo = AdapterRepo(str(source), revision, token)
         adapter = repo.read(repo.folder_for(task) if subfolder is None else subfolder)
-    elif revision is not None:
-        raise ValueError(f"Only a repo on the Hub has revisions, and {source} is none.")
     elif path.is_file() and path.name not in (CONFIG_NAME, WEIGHTS_NAME):
         adapter = _official(path, host.part, "relu" if activation is None else activation)
     else:

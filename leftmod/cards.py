@@ -15,6 +15,15 @@ _NOTICE = "<!-- Each push rewrites this part. Write above or below it. -->"
 _LICENCE_NAME = "nvidia-source-code-license"
 
 
+@dataclass(frozen=True)
+class Usage:
+    """How a kind of model is opened and run."""
+
+    opener: str = "leftmod.load_generator"
+    purpose: str = "which leftmod adapts to a new domain from ten pictures"
+    lines: tuple[str, ...] = ()  # Python that runs `model`.
+
+
 @dataclass
 class Section:
     folder: str  # In the repo. The top is ".".
@@ -26,7 +35,7 @@ class Section:
 
 
 def adapter_section(
-    repo_id: str, folder: str, config: AdapterConfig, origin: str | None
+    repo_id: str, folder: str, config: AdapterConfig, origin: str | None, usage: Usage
 ) -> Section:
     """`origin` is where the base was opened from, if leftmod opened it."""
     local = origin is not None and Path(origin).is_absolute()
@@ -34,10 +43,11 @@ def adapter_section(
     pinned = f", revision={_literal(config.base_revision)}" if config.base_revision else ""
     where = "" if folder == "." else f", subfolder={_literal(folder)}"
     code = [
-        f"model = leftmod.load_generator({base}{pinned})"
-        if origin
-        else f"model = ...  # A {base}.",
+        *(f"import {name}" for name in sorted({"leftmod", usage.opener.partition(".")[0]})),
+        "",
+        f"model = {usage.opener}({base}{pinned})" if origin else f"model = ...  # A {base}.",
         f"leftmod.load_adapter(model, {_literal(repo_id)}{where})",
+        *usage.lines,
     ]
     about = f"A LeFT adapter of rank {config.rank} for {_text(config.base)}"
     if isinstance(count := config.training.get("images"), int):
@@ -48,9 +58,10 @@ def adapter_section(
     return Section(folder, config.task, about, code, config.base if origin else None)
 
 
-def base_section(repo_id: str, architecture: str, origin: str | None) -> Section:
-    code = [f"model = leftmod.load_generator({_literal(repo_id)})"]
-    about = f"A {_text(architecture)} base, which leftmod adapts to a new domain from ten pictures."
+def base_section(repo_id: str, architecture: str, origin: str | None, usage: Usage) -> Section:
+    opening = f"model = {usage.opener}({_literal(repo_id)})"
+    code = [f"import {usage.opener.partition('.')[0]}", "", opening, *usage.lines]
+    about = f"A {_text(architecture)} base, {usage.purpose}."
     named = origin if origin in downloads.NAMED else None
     about += f" It is a copy of {named}. {_licence_of(named)}" if named else ""
     return Section(".", repo_id.partition("/")[2], about, code, named, is_base=True)
@@ -62,9 +73,7 @@ def _licence_of(base: str) -> str:
     return "The base's own licence applies too."
 
 
-def updated_card(
-    old: str, section: Section, pictured: bool, draws: bool, license: str | None
-) -> str:
+def updated_card(old: str, section: Section, pictured: bool, license: str | None) -> str:
     try:
         card = ModelCard(old if old.lstrip().startswith("---") else f"---\n{{}}\n---\n{old}")
     except Exception as error:  # The YAML parser has errors of its own.
@@ -89,8 +98,7 @@ def updated_card(
 
     folder = quote(section.folder)
     start, end = (f"<!-- leftmod {edge}: {folder} -->" for edge in ("start", "end"))
-    drawing = ["images = leftmod.generate(model, seeds=range(8))"] if draws else []
-    code = "\n".join(["```python", "import leftmod", "", *section.code, *drawing, "```"])
+    code = "\n".join(["```python", *section.code, "```"])
     picture = [f"![Samples]({folder}/{PICTURE_NAME})"] if pictured else []
     body = "\n\n".join([f"{start}\n{_NOTICE}", section.about, *picture, code, end])
     head, closed, after = card.text.rpartition(end)

@@ -8,6 +8,8 @@ _EXTRAS = {
     "matplotlib.figure": "metrics",
     "peft": "metrics",
     "onnxscript": "onnx",
+    "sklearn.linear_model": "metrics",
+    "sklearn.manifold": "metrics",
     "torch_fidelity": "fid",
     "transformers": "metrics",
 }

@@ -1,6 +1,6 @@
 """Many images as one picture."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
@@ -25,4 +25,15 @@ def grid(blocks: Mapping[str, Tensor], columns: int = 10) -> Image.Image:
             row, column = divmod(index, columns)
             sheet.paste(to_picture(image), (column * width, top + strip + row * height))
         top += block_height
+    return sheet
+
+
+def stacked(rows: Iterable[Tensor]) -> Image.Image:
+    """Stack rows of images [n, 3, h, w] in [-1, 1], which may differ in size from row to row."""
+    strips = [grid({"": images}, len(images)) for images in rows]
+    size = max(strip.width for strip in strips), sum(strip.height for strip in strips)
+    sheet, top = Image.new("RGB", size, "white"), 0
+    for strip in strips:
+        sheet.paste(strip, (0, top))
+        top += strip.height
     return sheet

@@ -37,6 +37,11 @@ def require_repo_id(repo_id: str) -> None:
         raise ValueError(f"{repo_id!r} would be taken for a file. Leave {suffix} out of the name.")
 
 
+def require_no_revision(source: str | Path, revision: str | None) -> None:
+    if revision is not None:
+        raise ValueError(f"Only a repo on the Hub has revisions, and {source} is none.")
+
+
 def names_a_repo(source: str | Path) -> bool:
     """Tell `user/repo[@revision]` from a path. Whatever exists on this machine is a path."""
     return (

@@ -18,6 +18,7 @@ logger = logging.getLogger("leftmod")
 _NOT_READ = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 # Photos that would otherwise be left out of training without a word.
 _UNDECODED_SUFFIXES = {".heic", ".heif", ".jxl"}
+MAX_ASPECT = 50
 
 
 def load_images(folder: str | Path, size: int) -> Tensor:
@@ -39,9 +40,9 @@ def find_images(folder: str | Path, *, subfolders: bool = False) -> list[Path]:
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Pass the folder that holds the images.")
     entries = sorted(folder.iterdir())
-    paths = [path for path in entries if _is_image(path)]
+    paths = [path for path in entries if is_image(path)]
     inner = (entry for entry in entries if entry.is_dir() and not entry.name.startswith("."))
-    nested = (path for entry in inner for path in sorted(entry.iterdir()) if _is_image(path))
+    nested = (path for entry in inner for path in sorted(entry.iterdir()) if is_image(path))
     if subfolders and not paths:
         paths = list(nested)
     elif subfolders and (count := len(list(nested))) > len(paths):
@@ -70,6 +71,17 @@ def read_images(paths: Sequence[Path], size: int | tuple[int, int]) -> Tensor:
         for index, image in enumerate(pool.map(partial(_read, size=(width, height)), paths)):
             pixels[index] = np.asarray(image)
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+
+
+def read_whole(path: Path, side: int) -> Tensor:
+    """Read a picture uncropped, as uint8 [3, h, w] with a shorter side of `side`."""
+    with _opened(path) as image:
+        image = _upright(image, side)
+    if max(image.size) > MAX_ASPECT * min(image.size):
+        raise ValueError(f"{path} is over {MAX_ASPECT} times as long as it is wide. Crop it.")
+    width, height = (round(length * side / min(image.size)) for length in image.size)
+    pixels = np.array(image.resize((width, height), Image.Resampling.LANCZOS))
+    return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
 def side_of(path: Path) -> int:
@@ -105,7 +117,7 @@ def _suffixes() -> set[str]:
     return {suffix for suffix, name in known if name in _formats()} | _UNDECODED_SUFFIXES
 
 
-def _is_image(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     if path.name.startswith(".") or path.is_dir():
         return False
     if path.suffix.lower() in _suffixes():
@@ -119,9 +131,14 @@ def _is_image(path: Path) -> bool:
 
 def _read(path: Path, size: tuple[int, int]) -> Image.Image:
     with _opened(path) as image:
-        image.draft(None, (2 * max(size),) * 2)  # JPEG can skip detail that would be lost.
-        ImageOps.exif_transpose(image, in_place=True)
-        return ImageOps.fit(_as_shown(image), size, Image.Resampling.LANCZOS)
+        return ImageOps.fit(_upright(image, max(size)), size, Image.Resampling.LANCZOS)
+
+
+def _upright(image: Image.Image, side: int) -> Image.Image:
+    """Decode a picture that will be shrunk to about `side` pixels."""
+    image.draft(None, (2 * side,) * 2)  # JPEG can skip detail that would be lost.
+    ImageOps.exif_transpose(image, in_place=True)
+    return _as_shown(image)
 
 
 @contextmanager

@@ -62,8 +62,7 @@ def _open(
     if hub.names_a_repo(source):
         repo = BaseRepo(str(source), revision, token)
         return repo.read(read).float().eval(), f"{repo.repo_id}@{repo.commit}"
-    if revision is not None:
-        raise ValueError(f"Only a repo on the Hub has revisions, and {source} is none.")
+    hub.require_no_revision(source, revision)
     path, origin = Path(source).expanduser(), str(source)
     if source in BASES:
         path = BASES[origin]
@@ -109,7 +108,10 @@ def _unknown(source: Source) -> Exception:
         path.glob(f"*/{adapter_config.CONFIG_NAME}")
     ):
         return _adapter_error(path)
-    if architecture := folder.architecture(source):
+    architecture = folder.architecture(source)
+    if architecture == "funit" or source.entry("gen_test"):
+        return ValueError(f"{path} is a FUNIT translator. Open it with funit.load, or `funit`.")
+    if architecture:
         return ValueError(f"{path} needs the backbone {architecture!r}. Install its package.")
     if path.is_dir():
         return FileNotFoundError(

@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from huggingface_hub import (
     CommitOperation,
@@ -13,7 +14,7 @@ from huggingface_hub import (
     HfApi,
     get_token,
 )
-from torch import nn
+from torch import Tensor, nn
 
 from leftmod import cards, hub
 from leftmod.adapter_config import CONFIG_NAME, AdapterConfig
@@ -36,6 +37,35 @@ SAMPLES = 8
 TOP = PurePosixPath()
 
 
+class Destination(NamedTuple):
+    repo_id: str
+    subfolder: str | None = None
+    private: bool = True
+    token: str | None = None
+    revision: str | None = None
+    overwrite: bool = False
+
+
+class Publisher:
+    """What a push does that depends on the kind of model. This one is for generators."""
+
+    def usage(self, model: nn.Module) -> cards.Usage:
+        drawing = f"images = leftmod.generate(model, seeds=range({SAMPLES}))"
+        return cards.Usage(lines=(drawing,) if _draws(model) else ())
+
+    def save(self, model: nn.Module, folder: Path) -> str:
+        """Write a base with the discriminator that it came with, and return its kind's name."""
+        backbone = backbone_of(model)
+        backbone.save(folder, model, discriminator_of(model), {})
+        return backbone.name
+
+    def samples(self, model: nn.Module, task: str | None) -> dict[str, Tensor]:
+        if not _draws(model):
+            return {}
+        with activating(model, task):
+            return {f"seeds 0 to {SAMPLES - 1}": generate(model, range(SAMPLES))}
+
+
 def push_to_hub(
     model: nn.Module,
     repo_id: str,
@@ -56,6 +86,19 @@ def push_to_hub(
     `revision` is a branch, `license` one of the Hub's identifiers, and `picture` a PNG file for the
     card, in place of generated samples.
     """
+    place = Destination(repo_id, subfolder, private, token, revision, overwrite)
+    return upload(Publisher(), model, task, place, license, picture)
+
+
+def upload(
+    publisher: Publisher,
+    model: nn.Module,
+    task: str | None,
+    place: Destination,
+    license: str | None,
+    picture: str | Path | None,
+) -> str:
+    repo_id, subfolder, private, token, revision, overwrite = place
     hub.require_repo_id(repo_id)
     if not (token or get_token()):
         raise hub.HubError(f"Pushing needs a Hugging Face token, and there is none. {hub.LOG_IN}.")
@@ -64,20 +107,20 @@ def push_to_hub(
     repo, origin = _existing(repo_id, revision, token, private), origin_of(bare(model))
 
     with TemporaryDirectory() as scratch:
-        root = Path(scratch)
+        root, usage = Path(scratch), publisher.usage(model)
         if adapter:
             folder = _place(repo, adapter.config, subfolder, overwrite)
             adapter.write(root / folder)
-            section = cards.adapter_section(repo_id, folder, adapter.config, origin)
+            section = cards.adapter_section(repo_id, folder, adapter.config, origin, usage)
         else:
-            section = cards.base_section(repo_id, _save_base(model, root, repo, overwrite), origin)
-        shown, draws = root / section.folder / cards.PICTURE_NAME, _draws(model)
+            _require_room_for_a_base(repo, overwrite)
+            section = cards.base_section(repo_id, publisher.save(bare(model), root), origin, usage)
+        shown = root / section.folder / cards.PICTURE_NAME
         if picture is not None:
             shutil.copyfile(Path(picture).expanduser(), shown)
-        elif draws:
-            with activating(model, adapter.config.task if adapter else None):
-                grid({f"seeds 0 to {SAMPLES - 1}": generate(model, range(SAMPLES))}).save(shown)
-        card = cards.updated_card(_old_card(repo), section, shown.exists(), draws, license)
+        elif samples := publisher.samples(model, adapter.config.task if adapter else None):
+            grid(samples).save(shown)
+        card = cards.updated_card(_old_card(repo), section, shown.exists(), license)
         (root / cards.CARD_NAME).write_text(card, encoding="utf-8")
 
         files = {p.relative_to(root).as_posix(): p for p in sorted(root.rglob("*")) if p.is_file()}
@@ -190,15 +233,11 @@ def _same_base(old: AdapterConfig, new: AdapterConfig) -> bool:
     return alike and not first_difference(old.fingerprint, new.fingerprint)
 
 
-def _save_base(model: nn.Module, folder: Path, repo: AdapterRepo | None, overwrite: bool) -> str:
-    """Write a base with the discriminator that it came with, and return its backbone's name."""
+def _require_room_for_a_base(repo: AdapterRepo | None, overwrite: bool) -> None:
     if _holds(repo, TOP, CONFIG_NAME):
         raise FileExistsError("That repo holds an adapter. Push the base to another one.")
     if repo and (_holds(repo, TOP, *MARKS) or sole_checkpoint(repo.files)) and not overwrite:
         raise FileExistsError("That repo holds a model. Push to another one, or pass --overwrite.")
-    backbone = backbone_of(model := bare(model))
-    backbone.save(folder, model, discriminator_of(model), {})
-    return backbone.name
 
 
 def _draws(model: nn.Module) -> bool:

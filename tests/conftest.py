@@ -4,13 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 from hypothesis import settings
 
 from leftmod.metrics import features
 from leftmod.metrics.lpips import LPIPS
 from leftmod.models.readers.folder import save_base
-from tests.helpers import tiny_discriminator, tiny_generator, write_pictures
+from tests.helpers import tiny_discriminator, tiny_generator, write_classes, write_pictures
+from tests.hub_server import TOKEN, Hub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -98,3 +99,30 @@ def embedded(monkeypatch):
 
     monkeypatch.setitem(features._NETWORKS, "dinov2", (lambda _: network, "FD-test", "pixels"))
     return seen
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Points the client at the server. It reads these settings once, when it is imported."""
+    server = Hub()
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_TOKEN_PATH": str(tmp_path / "token"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+    yield server
+    server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def classes(tmp_path_factory):
+    """A FUNIT dataset: three classes of 16 px."""
+    return write_classes(tmp_path_factory.mktemp("classes"), "abc")

@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from click.testing import CliRunner
-from PIL import Image
+from PIL import Image, ImageColor
 
+import funit.cli
 import leftmod
+from funit.networks import Translator, TranslatorConfig
 from leftmod.cli import main
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator, GeneratorConfig
 from leftmod.models.styleswin import SwinConfig, SwinGenerator
@@ -68,6 +70,28 @@ def write_pictures(folder, count, size=16):
     return folder
 
 
+def write_classes(folder, names, count=6):
+    """A class is a colour, and pictures of one name have the same pattern."""
+    patterns = np.random.default_rng(0).uniform(0.5, 1, (count, 4, 4, 1))
+    for name in names:
+        (folder / name).mkdir(parents=True)
+        colour = (
+            ImageColor.getrgb(name)
+            if name in ImageColor.colormap
+            else np.random.default_rng(list(name.encode())).integers(256, size=3)
+        )
+        for index, pattern in enumerate(patterns):
+            picture = Image.fromarray((pattern * colour).astype(np.uint8)).resize((16, 16))
+            picture.save(folder / name / f"{index}.png")
+    return folder
+
+
+def tiny_translator():
+    with seeded(0):
+        config = TranslatorConfig(16, 4, 2, 2, blocks=1, code_dim=8, mlp_width=8)
+        return Translator(config).eval()
+
+
 def on_two_processes(function, *arguments):
     """Run a function of `tests/workers.py` under torchrun."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -79,8 +103,12 @@ def on_two_processes(function, *arguments):
     assert result.returncode == 0, result.stderr
 
 
-def run(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+def run(*arguments, command=main):
+    return CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
+
+
+def run_funit(*arguments):
+    return run(*arguments, command=funit.cli.main)
 
 
 def tiny_swin(levels=3):

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import ModelCard, constants, hf_api
+from huggingface_hub import ModelCard, constants
 from PIL import Image
 
 import leftmod
@@ -25,31 +25,10 @@ from tests.helpers import (
     tiny_unet,
     trainable,
 )
-from tests.hub_server import TOKEN, Hub, Repo
+from tests.hub_server import TOKEN, Repo
 from tests.nvidia import Persistent, nvidia_state, pickled
 
 WEIGHTS = "adapter_model.safetensors"
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """Points the client at the server. It reads these settings once, when it is imported."""
-    server = Hub()
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-    for name, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": template,
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_TOKEN_PATH": str(tmp_path / "token"),
-        "HF_HUB_DISABLE_XET": True,
-        "HF_HUB_OFFLINE": False,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
-    yield server
-    server.shutdown()
 
 
 def images(model):
@@ -288,8 +267,8 @@ def test_a_model_that_draws_nothing_alone_is_pushed_with_a_picture_of_choice(hub
 
 
 def test_a_card_carries_nvidias_licence():
-    section = cards.base_section("me/copy", "stylegan2", "ffhq256")
-    card = ModelCard(cards.updated_card("", section, False, True, None))
+    section = cards.base_section("me/copy", "stylegan2", "ffhq256", cards.Usage())
+    card = ModelCard(cards.updated_card("", section, False, None))
     assert (card.data.license, card.data.license_name) == ("other", "nvidia-source-code-license")
 
 
@@ -335,11 +314,11 @@ def test_neither_a_push_nor_a_bad_neighbour_keeps_a_task_from_loading(hub, gener
 
 def test_a_card_keeps_what_is_written_around_its_marked_parts():
     section = cards.Section(".", "ink", "old", [], None)
-    card = cards.updated_card("", section, False, False, None).replace("## ink", "## ink\nAbove.")
+    card = cards.updated_card("", section, False, None).replace("## ink", "## ink\nAbove.")
     section.about = "new"
     for text in (f"{card}Below.", card.replace("<!-- leftmod end: . -->", "Below.")):
         for _ in range(2):
-            text = cards.updated_card(text, section, False, False, None)
+            text = cards.updated_card(text, section, False, None)
         assert [text.count(word) for word in ("Above.", "Below.", "new")] == [1, 1, 1]
 
 

@@ -8,9 +8,14 @@ import pytest
 import torch
 from torch import distributed, nn
 
+import funit
 import leftmod
 from tests.helpers import assert_same, train_briefly
 from tests.toy import interrupted_at, run_toy
+
+# The batch does not split evenly, and the crops are random.
+FUNIT_RUN = {"size": 16, "width": 4, "steps": 4, "batch_size": 5, "zoom": 1.25}
+FUNIT_RUN |= {"checkpoint_every": 2, "precision": "fp32"}
 
 
 def assert_ranks_agree(tensors):
@@ -48,6 +53,16 @@ def train_and_resume(folder, base, shots):
     distributed.barrier()
     resumed = leftmod.train("t", store=folder / "broken", **options)
     assert_same(leftmod.adapter_state_dict(resumed), whole)
+
+
+def train_funit_and_resume(folder, classes):
+    """Each process has a folder of its own, as on machines with no disk in common."""
+    folder = Path(folder, f"rank{os.environ['RANK']}")
+    whole = funit.train(classes, folder / "whole", **FUNIT_RUN).state_dict()
+    assert_ranks_agree(whole)
+    with interrupted_at(3):
+        funit.train(classes, folder / "broken", **FUNIT_RUN)
+    assert_same(funit.train(classes, folder / "broken", **FUNIT_RUN).state_dict(), whole)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from leftmod.extras import MissingExtraError
 from leftmod.settings import RunSettings
 from leftmod.store import DEFAULT_STORE
 
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 PATH = click.Path(path_type=Path)
 FOLDER = click.Path(path_type=Path, file_okay=False)
 store_option = click.option(
@@ -56,9 +57,16 @@ def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
         click.echo(json.dumps(result, default=str) if as_json else text)
 
 
-def require_absent(paths: Iterable[Path], overwrite: bool) -> None:
+def require_absent(paths: Iterable[Path], overwrite: bool, flag: str = "--out") -> None:
     if not overwrite and (taken := next((path for path in paths if path.exists()), None)):
-        raise FileExistsError(f"{taken} exists. Choose another --out, or pass --overwrite.")
+        raise FileExistsError(f"{taken} exists. Choose another {flag}, or pass --overwrite.")
+
+
+def require_picture(path: Path, overwrite: bool, flag: str = "--out") -> None:
+    """Refuse, before any work is done, a picture that could not be written."""
+    if path.suffix.lower() not in PICTURE_SUFFIXES:
+        raise ValueError(f"{flag} names one picture. End it in {', '.join(PICTURE_SUFFIXES)}.")
+    require_absent([path], overwrite, flag)
 
 
 def table(rows: list[list[Any]]) -> str:

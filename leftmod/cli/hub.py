@@ -11,18 +11,34 @@ from leftmod.cli import common, tasks
 from leftmod.store import AdapterStore
 
 
+def push_options(command: tasks.Callback) -> tasks.Callback:
+    for option in reversed(
+        [
+            click.option(
+                "--subfolder", help="Where in the repo. [default: the top, if that is free]"
+            ),
+            click.option("--revision", help="The branch. [default: main]"),
+            click.option(
+                "--private/--public", default=True, show_default=True, help="Who may see it."
+            ),
+            click.option("--license", help="One of the Hub's identifiers, such as cc-by-4.0."),
+            click.option(
+                "--picture", type=common.PATH, help="A PNG for the card, in place of samples."
+            ),
+            click.option("--overwrite", is_flag=True, help="Replace another model that is there."),
+            common.store_option,
+            common.json_option,
+        ]
+    ):
+        command = option(command)
+    return command
+
+
 @click.command(cls=common.Command)
 @click.argument("task")
 @click.argument("repo")
 @tasks.base_option
-@click.option("--subfolder", help="Where in the repo. [default: the top, if that is free]")
-@click.option("--revision", help="The branch. [default: main]")
-@click.option("--private/--public", default=True, show_default=True, help="Who may see it.")
-@click.option("--license", help="One of the Hub's identifiers, such as cc-by-4.0.")
-@click.option("--picture", type=common.PATH, help="A PNG for the card, in place of samples.")
-@click.option("--overwrite", is_flag=True, help="Replace another model that is there.")
-@common.store_option
-@common.json_option
+@push_options
 def push(
     task: str, repo: str, base: str | None, store: Path, as_json: bool, **options: Any
 ) -> None:

@@ -11,8 +11,6 @@ from leftmod.files import replacing
 from leftmod.settings import PROJECTION_STEPS
 from leftmod.store import AdapterStore, folder_name
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
-
 
 @click.command(cls=common.Command)
 @click.argument("photo", type=click.Path(exists=True, dir_okay=False, path_type=Path))
@@ -53,7 +51,7 @@ def restyle(
     """
     generator, choices = tasks.each_alone(arguments, base, AdapterStore(store))
     files = {"_base": tasks.Choice()} | {folder_name(name): each for name, each in choices.items()}
-    as_one = out.suffix.lower() in PICTURE_SUFFIXES
+    as_one = out.suffix.lower() in common.PICTURE_SUFFIXES
     paths = [out] if as_one else [out / f"{photo.stem}-{name}.png" for name in files]
     common.require_absent(paths, overwrite)
 

@@ -26,7 +26,7 @@ features_option = click.option(
     "--features",
     default=DEFAULT_FEATURES,
     show_default=True,
-    help="dinov2, or inception for the standard FID.",
+    help="dinov2, resnet18 for speed, or inception for the standard FID.",
 )
 
 
@@ -79,8 +79,7 @@ def score(picture: Path | None, overwrite: bool, as_json: bool, **options: Any) 
 
     Example: leftmod score samples/ --reference held-out/
     """
-    if picture and picture.exists() and not overwrite:
-        raise FileExistsError(f"{picture} exists. Choose another --picture, or pass --overwrite.")
+    common.require_absent([picture] if picture else [], overwrite, "--picture")
     _report(as_json, leftmod.score(picture=picture, **options) | {"picture": picture})
 
 

@@ -15,6 +15,7 @@ from leftmod.devices import best_device
 from leftmod.digest import digest
 from leftmod.extras import optional
 from leftmod.files import write_atomically
+from leftmod.metrics import resnet
 from leftmod.models.pixels import IMAGENET
 
 DINO_REPO = "facebook/dinov2-small"
@@ -53,6 +54,14 @@ def _inception(device: torch.device) -> Network:
     return lambda images: model(images)[0]
 
 
+@cache
+def _resnet18(device: torch.device) -> Network:
+    repo = hub.Snapshot(resnet.REPO, None, None)
+    name = "model.safetensors"
+    weights = repo.open([name], lambda: safetensors.torch.load_file(repo.folder / name), keep=True)
+    return resnet.ResNet18({key: tensor.to(device) for key, tensor in weights.items()})
+
+
 # How each is built, what its Frechet distance is called, and what it does to a picture.
 _NETWORKS = {
     "dinov2": (_dinov2, "FD-DINOv2-S", f"{DINO_REPO}, class token; bicubic to 224 px"),
@@ -60,6 +69,11 @@ _NETWORKS = {
         _inception,
         "FID",
         "Inception 2015-12-05, pool3; TensorFlow's bilinear to 299 px",
+    ),
+    "resnet18": (
+        _resnet18,
+        "FD-ResNet-18",
+        f"{resnet.REPO}, pooled; bicubic into {resnet.SMALLEST} to {resnet.LARGEST} px",
     ),
 }
 
@@ -69,7 +83,7 @@ class Features:
 
     def __init__(self, name: str) -> None:
         if name not in _NETWORKS:
-            raise ValueError(f"Unknown features {name!r}. Choose {' or '.join(_NETWORKS)}.")
+            raise ValueError(f"Unknown features {name!r}. Choose {', '.join(_NETWORKS)}.")
         self.name, self.device = name, best_device()
         build, self.distance_name, self.description = _NETWORKS[name]
         self._network = build(self.device)

@@ -1,6 +1,6 @@
 """LPIPS 0.1 on VGG-16 (Zhang et al., 2018), as an embedding, so each image is encoded once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.metadata import distribution
 
@@ -53,15 +53,21 @@ class LPIPS(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Images [n, 3, h, w] in [-1, 1] -> embeddings [n, features]."""
+        parts = []
+        for index, stage in enumerate(self.stages(images)):
+            x = stage.relu().float()
+            unit = x / (x.norm(dim=1, keepdim=True) + 1e-10)
+            head = self.get_buffer(f"lin{index}_model_1_weight") / x.shape[2:].numel()
+            parts.append((unit * head.sqrt()).permute(0, 2, 3, 1).flatten(1))
+        return torch.cat(parts, dim=1)
+
+    def stages(self, images: Tensor) -> Iterator[Tensor]:
+        """Yield the last feature map of each of VGG-16's five stages, before its ReLU."""
         mean, std = images.new_tensor(IMAGENET)[..., None, None]
         x = (((images + 1) / 2 - mean) / std).contiguous(memory_format=torch.channels_last)
-        parts = []
         for index, stage in enumerate(_STAGES):
             x = F.max_pool2d(x, 2, ceil_mode=x.shape[2] == 1) if index else x
             for conv in stage:
                 weight, bias = (self.get_buffer(f"features_{conv}_{n}") for n in ("weight", "bias"))
-                x = F.conv2d(x, weight, bias, padding=1).relu_()
-            unit = x.float() / (x.float().norm(dim=1, keepdim=True) + 1e-10)
-            head = self.get_buffer(f"lin{index}_model_1_weight") / x.shape[2:].numel()
-            parts.append((unit * head.sqrt()).permute(0, 2, 3, 1).flatten(1))
-        return torch.cat(parts, dim=1)
+                x = F.conv2d(x.relu_() if conv else x, weight, bias, padding=1)
+            yield x

@@ -1,0 +1,180 @@
+"""The paper's protocol: translate source pictures into each unseen class, from K shots."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from funit.catalog import Catalog, catalogued
+from funit.metrics.classifier import Classifier, Tally
+from funit.metrics.dipd import dipd, structure
+from funit.metrics.plots import plot_codes
+from funit.networks import Translator
+from funit.settings import CONTENT_IMAGES, FEATURES, SHOTS
+from funit.translating import batch_size, class_codes, running
+from leftmod.extras import optional
+from leftmod.images import read_images, to_float, to_levels
+from leftmod.metrics.distances import frechet_distance
+from leftmod.metrics.features import Features
+from leftmod.metrics.lpips import LPIPS
+from leftmod.plots import require_plotting
+
+# The most pictures that are taken of a class.
+SOURCE_PICTURES, TEST_PICTURES, PLOTTED_PICTURES = 100, 1000, 100
+HELD_OUT = 5  # One test picture in five is kept from the classifiers, to check them on.
+
+
+def evaluate(
+    translator: Translator,
+    data: str | Path,
+    test: str | Path,
+    *,
+    listing: str | Path | None = None,
+    test_listing: str | Path | None = None,
+    shots: Sequence[int] = SHOTS,
+    count: int = CONTENT_IMAGES,
+    features: str = FEATURES,
+    seed: int = 0,
+    plot: str | Path | None = None,
+) -> dict[str, Any]:
+    """Score `count` pictures of the classes in `data`, translated into each class in `test`.
+
+    `scores` in the result has a row for each K in `shots`, and `real` has the classifiers' own
+    scores on real pictures that they did not see. `plot` is where to draw the class codes.
+    """
+    if count < 2 or not shots or min(shots) < 1:
+        raise ValueError("Pass a --count of 2 or more, and --shots of 1 or more.")
+    optional("sklearn.linear_model")
+    if plot:
+        require_plotting()
+    rng, shots = np.random.default_rng(seed), sorted(set(shots))
+    with catalogued(data, listing) as sources, catalogued(test, test_listing) as targets:
+        _require_fit(sources, targets, max(shots))
+        content = _chosen(sources, range(len(sources)), count, rng)
+        seen = [_chosen(sources, each, SOURCE_PICTURES, rng) for each in sources.classes.values()]
+        unseen = [_chosen(targets, each, TEST_PICTURES, rng) for each in targets.classes.values()]
+    judges = _Judges(Features(features), translator, seen, unseen)
+    codes = [class_codes(translator, paths, torch.float32) for paths in unseen]
+
+    rows = {k: _Row() for k in shots}
+    for label, own in enumerate(tqdm(codes, desc="translating", unit="class", disable=None)):
+        found: dict[int, list[Tensor]] = {k: [] for k in shots}
+        for numbers, images in judges.batches(content):
+            # Each picture has its own shots, and a smaller K takes the first of a larger one's.
+            chosen = own[np.stack([rng.choice(len(own), max(shots), False) for _ in numbers])]
+            # DIPD costs the most, so it takes each picture in one class alone.
+            turn = (numbers % len(codes) == label).nonzero()[:, 0]
+            before = structure(judges.vgg, images[turn]) if len(turn) else None
+            for k, drawn in _translations(translator, images, chosen, shots):
+                found[k].append(judges.features(to_levels(drawn)))
+                if before is not None:
+                    rows[k].dipds += dipd(before, structure(judges.vgg, drawn[turn])).tolist()
+        for k, parts in found.items():
+            judges.judge(rows[k], torch.cat(parts), label)
+            rows[k].distances.append(frechet_distance(torch.cat(parts), judges.real[label]))
+
+    if plot:
+        shown = {n: own[:PLOTTED_PICTURES] for n, own in zip(targets.classes, codes, strict=True)}
+        plot_codes(shown, Path(plot).expanduser(), seed)
+    return {
+        "scores": [{"k": k, **row.scores()} for k, row in rows.items()],
+        "real": judges.on_held_out(),
+        "content_images": len(content),
+        "source_classes": len(seen),
+        "test_classes": len(unseen),
+        "distance_name": f"m{judges.features.distance_name}",
+        "network": judges.features.description,
+    }
+
+
+def _translations(
+    translator: Translator, images: Tensor, codes: Tensor, shots: Sequence[int]
+) -> list[tuple[int, Tensor]]:
+    """`codes` are [image, shot, code_dim]. The content is encoded once for all K."""
+    with running(translator, torch.float32):
+        layout = translator.content_encoder(images)
+        return [(k, translator.decoder(layout, codes[:, :k].mean(1))) for k in shots]
+
+
+class _Row:
+    def __init__(self) -> None:
+        self.tallies = {"all": Tally(), "test": Tally()}
+        self.dipds: list[float] = []
+        self.distances: list[float] = []
+
+    def accuracies(self) -> dict[str, float]:
+        tallies = self.tallies.items()
+        return {f"{name}_{of}": v for of, tally in tallies for name, v in tally.scores().items()}
+
+    def scores(self) -> dict[str, float]:
+        return self.accuracies() | {"dipd": fmean(self.dipds), "mfid": fmean(self.distances)}
+
+
+class _Judges:
+    """The feature networks, and the two classifiers. The unseen classes come first in both."""
+
+    def __init__(
+        self,
+        features: Features,
+        translator: Translator,
+        seen: list[list[Path]],
+        unseen: list[list[Path]],
+    ) -> None:
+        self.features, self.translator = features, translator
+        self.vgg = LPIPS().to(translator.device)
+        classes = tqdm([*unseen, *seen], desc="real pictures", unit="class", disable=None)
+        real = [features.cached(self._chunks(paths)) for paths in classes]
+        self.real = real[: len(unseen)]
+        taught = [each[len(each) // HELD_OUT :] for each in self.real]
+        self.classifiers = {
+            "all": Classifier([*taught, *real[len(unseen) :]]),
+            "test": Classifier(taught),
+        }
+
+    def batches(self, paths: list[Path]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the pictures' numbers, and the pictures on the translator's device."""
+        start = 0
+        for images in self._chunks(paths):
+            yield start + torch.arange(len(images)), to_float(images.to(self.translator.device))
+            start += len(images)
+
+    def judge(self, row: _Row, features: Tensor, label: int) -> None:
+        for name, classifier in self.classifiers.items():
+            row.tallies[name].add(classifier(features), label)
+
+    def on_held_out(self) -> dict[str, float]:
+        row = _Row()
+        for label, each in enumerate(self.real):
+            self.judge(row, each[: len(each) // HELD_OUT], label)
+        return row.accuracies()
+
+    def _chunks(self, paths: list[Path]) -> Iterator[Tensor]:
+        side = self.translator.resolution
+        count = batch_size(self.translator, side**2)
+        return (read_images(paths[i : i + count], side) for i in range(0, len(paths), count))
+
+
+def _chosen(catalog: Catalog, numbers: range, most: int, rng: np.random.Generator) -> list[Path]:
+    places = rng.choice(len(numbers), min(most, len(numbers)), replace=False)
+    return [catalog[numbers[place]].path for place in places]
+
+
+def _require_fit(sources: Catalog, targets: Catalog, shots: int) -> None:
+    if shots > TEST_PICTURES:
+        raise ValueError(f"--shots can be {TEST_PICTURES} at most, not {shots}.")
+    if shared := sources.classes.keys() & targets.classes.keys():
+        raise ValueError(
+            f"The class {targets.root / min(shared)} is a source class too. "
+            "Pass --test only classes that were not trained on."
+        )
+    for name, members in targets.classes.items():
+        if len(members) < (least := max(shots, HELD_OUT)):
+            raise ValueError(
+                f"The class {targets.root / name} has {len(members)} picture(s), and needs "
+                f"{least}. Add some{', or pass fewer --shots' if shots > HELD_OUT else ''}."
+            )

@@ -1,0 +1,74 @@
+"""Opening a translator: the built-in one, an official checkpoint, our folder, or a Hub repo."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from funit import official
+from funit.builtin import DEFAULT_MODEL, MODELS
+from funit.networks import Discriminator, Translator
+from leftmod import hub
+from leftmod.base_repos import BaseRepo
+from leftmod.models.readers import folder
+from leftmod.models.readers.source import Source
+from leftmod.models.readers.weights import Network, NoDiscriminatorError
+from leftmod.origin import record_origin
+
+ARCHITECTURE = "funit"
+
+
+def load(
+    source: str | Path = DEFAULT_MODEL, *, revision: str | None = None, token: str | None = None
+) -> Translator:
+    """Open a translator, in eval mode and float32: `translator(content, class_images)`."""
+    translator, origin = _open(source, _translator, revision, token)
+    record_origin(translator, origin)
+    return translator
+
+
+def load_discriminator(
+    source: str | Path, *, revision: str | None = None, token: str | None = None
+) -> Discriminator:
+    """Open the discriminator that was trained with a translator."""
+    return _open(source, _discriminator, revision, token)[0]
+
+
+def _open(
+    source: str | Path, read: Callable[[Source], Network], revision: str | None, token: str | None
+) -> tuple[Network, str]:
+    if hub.names_a_repo(source):
+        repo = BaseRepo(str(source), revision, token)
+        return repo.read(read), f"{repo.repo_id}@{repo.commit}"
+    hub.require_no_revision(source, revision)
+    if source in MODELS:
+        return read(Source(MODELS[str(source)])), str(source)
+    if not (path := Path(source).expanduser()).exists():
+        raise FileNotFoundError(
+            f"There is no translator {str(source)!r}. Pass --model an official gen_*.pt file, the "
+            f"--out folder of `funit train`, a repo on the Hub, or {', '.join(MODELS)}."
+        )
+    return read(Source(path)), str(path.resolve())
+
+
+def _translator(source: Source) -> Translator:
+    if folder.architecture(source) == ARCHITECTURE:
+        return folder.read_network(source, "generator", Translator)
+    source = _official(source, "gen")
+    if translator := official.read_translator(source):
+        return translator
+    raise source.problem or ValueError(
+        f"{source.path} is not a FUNIT translator. Pass an official gen_*.pt file, "
+        "or the --out folder of a finished `funit train`."
+    )
+
+
+def _discriminator(source: Source) -> Discriminator:
+    if folder.architecture(source) == ARCHITECTURE:
+        return folder.read_network(source, "discriminator", Discriminator)
+    source = _official(source, "dis")
+    if discriminator := official.read_discriminator(source):
+        return discriminator
+    raise source.problem or NoDiscriminatorError(source.path)
+
+
+def _official(source: Source, part: str) -> Source:
+    return Source(official.newest(source.path, part) or source.path)

@@ -1,0 +1,54 @@
+"""The terms of the objective, unweighted. Each is a mean over images, so a batch can be split."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from funit.networks import Discriminator, Translator
+from leftmod.training import Losses
+
+
+class Terms(NamedTuple):
+    translator: Losses
+    discriminator: Losses
+
+
+def terms(
+    translator: Translator,
+    discriminator: Discriminator,
+    content: Tensor,
+    shots: Tensor,
+    content_labels: Tensor,
+    shot_labels: Tensor,
+) -> Terms:
+    """Translate each content image to the class of its shot. Every pass serves both players."""
+    layout = translator.content_encoder(content)
+    codes = translator.class_encoder(torch.cat([shots, content]))
+    translated, redrawn = translator.decoder(torch.cat([layout, layout]), codes).chunk(2)
+
+    shots = shots.detach().requires_grad_()
+    real, fake = discriminator(shots, shot_labels), discriminator(translated, shot_labels)
+    copy = discriminator(redrawn, content_labels)
+    with torch.no_grad():
+        original = discriminator(content, content_labels)
+    (slopes,) = torch.autograd.grad(real.logits.mean((1, 2)).sum(), shots, create_graph=True)
+
+    return Terms(
+        translator={
+            "adversarial": -(fake.logits.mean() + copy.logits.mean()) / 2,
+            "image_reconstruction": F.l1_loss(redrawn, content),
+            "feature_reconstruction": _feature_gap(copy.features, original.features),
+            "feature_translation": _feature_gap(fake.features, real.features),
+        },
+        discriminator={
+            "real": F.relu(1 - real.logits).mean(),
+            "fake": F.relu(1 + fake.logits).mean(),
+            "penalty": slopes.square().sum((1, 2, 3)).mean(),
+        },
+    )
+
+
+def _feature_gap(drawn: Tensor, real: Tensor) -> Tensor:
+    return F.l1_loss(drawn.mean((2, 3)), real.detach().mean((2, 3)))

@@ -1,0 +1,74 @@
+"""Convolutions that reflect at the border, and instance normalisation. All keep channels last."""
+
+import einops
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def padded(x: Tensor, sides: tuple[int, int, int, int], mode: str = "reflect") -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):  # On a CPU it would pad in float32.
+        return F.pad(x, sides, mode) if any(sides) else x
+
+
+def normalised(x: Tensor) -> Tensor:
+    """Give each channel of each image a mean of 0 and a variance of 1."""
+    return F.group_norm(x, x.shape[1])  # `instance_norm` would put the channels first.
+
+
+class Conv(nn.Module):
+    """Keeps the size, or with a kernel of 4, halves it. A bias is of no use before a norm."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, bias: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, kernel, kernel))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+        nn.init.kaiming_normal_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernel = (weight := self.weight).shape[3]
+        x = padded(x, ((kernel - 1) // 2,) * 4)
+        return F.conv2d(x, weight, self.bias, stride=2 - kernel % 2)
+
+
+class UpConv(Conv):
+    """A nearest-neighbour doubling and a 5x5 convolution, in 9/25 of the products.
+
+    Taps that fall on copies of one pixel are summed, which leaves a 3x3 kernel at the low
+    resolution for each of the four pixels that it becomes.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 5, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        kernels = einops.rearrange(_fold(_fold(weight, 3), 3), "p q o i y x -> (o p q) i y x")
+        y = F.pixel_shuffle(F.conv2d(padded(x, (1, 1, 1, 1), "replicate"), kernels), 2)
+        # That repeated the edge. Reflection differs only two pixels out, where it gives the second
+        # row or column, so only the outermost taps of the outermost results need mending.
+        rows, columns = [], []
+        for inner, edge in ((1, 0), (-2, -1)):
+            row = _doubled(x[:, :, inner], "reflect") - _doubled(x[:, :, edge], "replicate")
+            rows.append(F.conv1d(row, weight[:, :, edge]))
+            column = _doubled(x[..., inner] - x[..., edge], "replicate")[..., 1:-1]
+            columns.append(F.conv1d(column, weight[..., edge], padding=1))
+        for axis, mends in ((2, rows), (3, columns)):
+            edges = torch.arange(2, device=x.device) * (y.shape[axis] - 1)
+            y.index_add_(axis, edges, torch.stack(mends, axis))
+        return y
+
+
+def _fold(taps: Tensor, axis: int) -> Tensor:
+    """Turn an axis of five taps into three, for even and for odd pixels, stacked in front."""
+    a, b, c, d, e = taps.unbind(axis)
+    even, odd = (a + b, c + d, e), (a, b + c, d + e)
+    return torch.stack([torch.stack(even, axis), torch.stack(odd, axis)])
+
+
+def _doubled(lines: Tensor, mode: str) -> Tensor:
+    return F.pad(lines.repeat_interleave(2, dim=2), (2, 2), mode)

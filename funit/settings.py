@@ -1,0 +1,86 @@
+"""Settings, and the presets that fill in those not given. This module does not import torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from leftmod.settings import RunSettings, setting
+
+SHOTS, CONTENT_IMAGES, FEATURES = (1, 5, 10, 15, 20), 500, "resnet18"  # Of an evaluation.
+_PAPER = {
+    "size": 128,
+    "width": 64,
+    "steps": 100_000,
+    "batch_size": 64,
+    "zoom": 140 / 128,
+    "learning_rate": 1e-4,
+    "weight_decay": 1e-4,
+    "adversarial_weight": 1.0,
+    "reconstruction_weight": 0.1,
+    "feature_weight": 1.0,
+    "penalty_weight": 10 / 64,  # 10, on the mean logit of each GPU's 8 images.
+}
+_SMALL = {"size": 64, "width": 16, "steps": 10_000, "batch_size": 8, "zoom": 1.0}
+_SMALL |= {"learning_rate": 2e-4, "reconstruction_weight": 10.0, "penalty_weight": 1.0}
+PRESETS = {"small": _PAPER | _SMALL, "paper": _PAPER}
+WEIGHTS = [name for name in _PAPER if name.endswith("_weight")]
+_PAIRED = {"learning_rate": 6e-4, "weight_decay": 0.1} | dict.fromkeys(WEIGHTS)
+
+
+def _by_preset(name: str, help: str, **limits: Any) -> Any:
+    small, paper = (PRESETS[preset][name] for preset in ("small", "paper"))
+    others = [f"{paper:g} for paper"] * (paper != small)
+    others += [f"{_PAIRED[name]:g} with --paired"] if _PAIRED.get(name) else []
+    return setting(None, f"{help} [default: {', or '.join([f'{small:g}', *others])}]", **limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunitSettings(RunSettings):
+    preset: str = setting(
+        "small", "small trains on a CPU, and paper is as published.", choices=tuple(PRESETS)
+    )
+    size: int = _by_preset("size", "Pixels a side: a multiple of 8.", least=16, most=1024)
+    width: int = _by_preset("width", "Channels at full size.", least=1, most=512)
+    steps: int = _by_preset("steps", "Training steps.", least=1)
+    batch_size: int = _by_preset("batch_size", "Images per step, across all devices.", least=1)
+    zoom: float = _by_preset("zoom", "Enlarge this much before the random crop.", least=1, most=4)
+    flip: bool = setting(True, "Mirror half of the training images.")
+    learning_rate: float = _by_preset("learning_rate", "Of both networks.", most=1)
+    weight_decay: float = _by_preset("weight_decay", "Of both networks.", most=1)
+    adversarial_weight: float = _by_preset("adversarial_weight", "Of the hinge loss.", most=1e6)
+    reconstruction_weight: float = _by_preset(
+        "reconstruction_weight", "Of redrawing an image in its own class.", most=1e6
+    )
+    feature_weight: float = _by_preset(
+        "feature_weight", "Of matching the discriminator's features.", most=1e6
+    )
+    penalty_weight: float = _by_preset(
+        "penalty_weight", "Of each real image's squared gradient.", most=1e6
+    )
+    paired: bool = setting(
+        False,
+        "Pictures of one name show the same content in each class. "
+        "Learn from those true translations, with no discriminator.",
+    )
+    workers: int | None = setting(
+        None,
+        "Processes that read pictures for each device. [default: 4 for a GPU, 0 for a CPU]",
+        affects_result=False,
+    )
+
+    def __post_init__(self) -> None:
+        if self.paired and (given := [n for n in WEIGHTS if getattr(self, n) is not None]):
+            flag = "--" + given[0].replace("_", "-")
+            raise ValueError(f"--paired learns from pixels alone. Leave {flag} out.")
+        defaults = PRESETS.get(self.preset, {}) | (_PAIRED if self.paired else {})
+        for name, value in defaults.items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, value)
+        super().__post_init__()
+        if self.size % 8:
+            raise ValueError(f"The size must be a multiple of 8, such as 64, not {self.size}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharpenSettings(RunSettings):
+    steps: int = setting(300, "Training steps.", least=1)
+    rank: int = setting(1, "Rank of each LeFT factor.", least=1)

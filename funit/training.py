@@ -1,0 +1,81 @@
+"""Training a translator on a dataset of many classes."""
+
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from funit.catalog import catalogued
+from funit.episodes import Episodes, PairedEpisodes
+from funit.loading import ARCHITECTURE
+from funit.networks import Discriminator, DiscriminatorConfig, Translator, TranslatorConfig
+from funit.recipes import Adversarial, Paired
+from funit.settings import FunitSettings
+from leftmod.base_repos import MARKS
+from leftmod.models.readers.folder import save_base
+from leftmod.training import fit
+from leftmod.training.order import seeded
+from leftmod.training.processes import from_main, processes
+
+SHOWN = 10
+GPU_WORKERS = 4
+
+
+def train(
+    data: str | Path,
+    out: str | Path,
+    *,
+    listing: str | Path | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> Translator:
+    """Train on a folder of class folders, save the model in `out`, and return the translator.
+
+    `listing` is a file that names the pictures to use, one CLASS/PICTURE on each line.
+    `options` are the fields of `FunitSettings`. The same call resumes an interrupted run.
+    """
+    settings, out, state = FunitSettings(**options), Path(out).expanduser(), processes()
+    markers = [out / name for name in MARKS]
+    if any(path.exists() for path in markers) and not overwrite:
+        raise FileExistsError(f"{out} holds a model. Choose another --out, or pass --overwrite.")
+    with catalogued(data, listing) as catalog:
+        if catalog.digest != from_main(lambda: catalog.digest):
+            raise ValueError(
+                f"{data} differs from the main machine's. Give each the same pictures."
+            )
+        if settings.paired:
+            catalog.require_namesakes()
+        episodes = (PairedEpisodes if settings.paired else Episodes)(catalog, settings)
+        preview = default_collate([episodes[number] for number in range(SHOWN)])
+        with seeded(settings.seed):
+            translator, discriminator = build(settings, len(catalog.classes))
+        if discriminator is None:
+            recipe: Paired | Adversarial = Paired(translator, settings, preview)
+        else:
+            recipe = Adversarial(translator, discriminator, settings, preview)
+        identity = settings.identity() | {"images": catalog.digest}
+        workers = settings.workers
+        if workers is None:
+            workers = 0 if state.device.type == "cpu" else GPU_WORKERS
+        fit(recipe, episodes, settings.steps, settings, out / "run", identity, overwrite, workers)
+
+    if state.is_main_process:
+        for path in markers:  # So that a crash cannot pass off a mix of two models as one.
+            path.unlink(missing_ok=True)
+        save_base(out, translator, discriminator, identity, ARCHITECTURE)
+    state.wait_for_everyone()
+    return translator.eval()
+
+
+def build(settings: FunitSettings, classes: int) -> tuple[Translator, Discriminator | None]:
+    """Return the paper's networks. Small pictures get fewer halvings."""
+    halvings = settings.size.bit_length() - 1  # Down to one pixel.
+    translator = TranslatorConfig(
+        resolution=settings.size,
+        width=settings.width,
+        content_downs=min(3, halvings - 3),
+        class_downs=min(4, halvings - 2),
+    )
+    levels = 5 if halvings > 6 else min(4, halvings - 1)
+    discriminator = DiscriminatorConfig(classes, settings.width, levels)
+    return Translator(translator), None if settings.paired else Discriminator(discriminator)

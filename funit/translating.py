@@ -1,0 +1,122 @@
+"""Translating picture files, a batch at a time."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby, islice
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from funit.builtin import LOOKS
+from funit.networks import Translator
+from leftmod.devices import computing_in, fastest_dtype
+from leftmod.images import find_images, read_images, read_whole, to_float
+
+Pictures = str | Path | Iterable[str | Path]  # A picture or a folder, or many of them.
+MAX_SIZE, MAX_PIXELS = 2048, 4096 * 2048
+# Channels times pixels in a batch: four of the paper's images on a CPU.
+_CPU_VALUES, _GPU_VALUES = 4 * 64 * 128**2, 64 * 64 * 128**2
+
+
+def translate(
+    translator: Translator,
+    pictures: Pictures,
+    like: Pictures,
+    *,
+    size: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Iterator[Tensor]:
+    """Yield each picture redrawn in the class that `like` shows, as [3, h, w] in [-1, 1].
+
+    A picture keeps its aspect ratio. Its shorter side becomes `size`, by default the model's own.
+    `dtype` is the precision to compute in, by default the fastest that the device has natively.
+    """
+    code = class_codes(translator, shots_in(like), dtype).mean(0, keepdim=True)
+    images = (_content(translator, path, size) for path in paths_in(pictures))
+    for shape, alike in groupby(images, key=lambda image: image.shape):
+        while batch := list(islice(alike, batch_size(translator, shape[1] * shape[2]))):
+            with running(translator, dtype):
+                drawn = translator.translate(torch.stack(batch), code)
+            yield from drawn.cpu()
+
+
+def interpolate(
+    translator: Translator,
+    pictures: Pictures,
+    start: Pictures,
+    end: Pictures,
+    steps: int = 8,
+    *,
+    size: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Iterator[Tensor]:
+    """Yield each picture at even steps from one class to another, as [steps, 3, h, w]."""
+    if steps < 2:
+        raise ValueError(f"An interpolation takes 2 steps or more, not {steps}.")
+    first, last = (class_codes(translator, shots_in(each), dtype).mean(0) for each in (start, end))
+    codes = first.lerp(last, torch.linspace(0, 1, steps, device=first.device)[:, None])
+    for path in paths_in(pictures):
+        image = _content(translator, path, size)
+        parts = codes.split(batch_size(translator, image[0].numel()))
+        with running(translator, dtype):
+            drawn = [translator.translate(image[None], part).cpu() for part in parts]
+        yield torch.cat(drawn)
+
+
+def class_codes(
+    translator: Translator, paths: list[Path], dtype: torch.dtype | None = None
+) -> Tensor:
+    """Return the code of each picture's central square, at the model's own size."""
+    side, codes = translator.resolution, []
+    for start in range(0, len(paths), count := batch_size(translator, side**2)):
+        shots = to_float(read_images(paths[start : start + count], side).to(translator.device))
+        with running(translator, dtype):
+            codes.append(translator.class_encoder(shots).float())
+    return torch.cat(codes)
+
+
+def paths_in(pictures: Pictures) -> list[Path]:
+    paths = []
+    for source in [pictures] if isinstance(pictures, str | os.PathLike) else pictures:
+        if not (path := Path(source).expanduser()).exists():
+            raise FileNotFoundError(f"{path} does not exist. Pass a picture, or a folder of them.")
+        paths += find_images(path) if path.is_dir() else [path]
+    if not paths:
+        raise ValueError("No picture was given. Pass a picture, or a folder of them.")
+    return paths
+
+
+def shots_in(like: Pictures) -> list[Path]:
+    """As `paths_in`, but a name that is no path may be that of a built-in look."""
+    if not isinstance(like, str | Path) or Path(like).expanduser().exists():
+        return paths_in(like)
+    if str(like) not in LOOKS:
+        raise FileNotFoundError(
+            f"{like} does not exist. Pass a folder of pictures of the class, "
+            f"or a built-in look: {', '.join(LOOKS)}."
+        )
+    return paths_in(LOOKS[str(like)])
+
+
+def batch_size(translator: Translator, pixels: int) -> int:
+    values = _CPU_VALUES if translator.device.type == "cpu" else _GPU_VALUES
+    return max(1, values // (translator.config.width * pixels))
+
+
+@contextmanager
+def running(translator: Translator, dtype: torch.dtype | None = None) -> Iterator[None]:
+    """Compute with no gradients, by default in the device's fastest precision."""
+    device = translator.device
+    with torch.no_grad(), computing_in(dtype or fastest_dtype(device), device):
+        yield
+
+
+def _content(translator: Translator, path: Path, size: int | None) -> Tensor:
+    side = translator.resolution if size is None else size
+    if not 1 <= side <= MAX_SIZE:
+        raise ValueError(f"The size must be 1 to {MAX_SIZE}, not {side}.")
+    if (image := read_whole(path, side))[0].numel() > MAX_PIXELS:
+        raise ValueError(f"{path} would be over {MAX_PIXELS:,} pixels. Pass a smaller --size.")
+    return to_float(image.to(translator.device))
