@@ -8,14 +8,12 @@ speed-up over a peer. `make(size, device)` must return a function from latents [
 """
 
 import pkgutil
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
 import click
 import torch
-from torch.nn import functional as F
+from timing import dense_conv, median_seconds
 
 import leftmod
 from leftmod.devices import best_device, fastest_dtype
@@ -24,39 +22,11 @@ from leftmod.models.stylegan2 import Generator, GeneratorConfig
 PEER_BATCH_SIZES = (1, 4)
 
 
-def median_seconds(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Run the jobs in turns, so that a change in the machine's speed touches all alike."""
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(1 + rounds):
-        for name, job in jobs.items():
-            start = time.perf_counter()
-            job()
-            if torch.accelerator.is_available():
-                torch.accelerator.synchronize()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
-
-
 def flops_per_image(widths: tuple[int, ...]) -> int:
     """Count the 3x3 convolutions. An upsampling one works at its input's resolution."""
     same = sum(width**2 * (4 << level) ** 2 for level, width in enumerate(widths))
     up = sum(widths[i] * widths[i + 1] * (4 << i) ** 2 for i in range(len(widths) - 1))
     return 18 * (same + up)
-
-
-def dense_conv(dtype: torch.dtype, device: torch.device) -> tuple[Callable[[], object], int]:
-    """Return a convolution at its most efficient, and its count of operations."""
-    batch, repeats = (2, 8) if device.type == "cpu" else (64, 32)
-    x, weight = (
-        torch.randn(shape).to(device, dtype, memory_format=torch.channels_last)
-        for shape in ((batch, 256, 64, 64), (256, 256, 3, 3))
-    )
-
-    def job() -> None:
-        for _ in range(repeats):
-            F.conv2d(x, weight, padding=1)
-
-    return job, repeats * 18 * 256 * x.numel()
 
 
 @click.command(help=__doc__)

@@ -57,7 +57,8 @@ class Catalog:
             )
 
     def _first(self, query: str, *values: int) -> Any:
-        with closing(sqlite3.connect(self.database)) as connection:  # Workers cannot share one.
+        address = f"{self.database.as_uri()}?immutable=1&mode=ro"
+        with closing(sqlite3.connect(address, uri=True)) as connection:  # Workers cannot share one.
             return connection.execute(query, [*map(int, values)]).fetchone()
 
 

@@ -1,5 +1,6 @@
 """The training examples. Each follows from the seed and its number, wherever it is computed."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,12 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from funit.catalog import Catalog
+from funit.catalog import Catalog, Picture
 from funit.settings import FunitSettings
 from leftmod.images import read_whole
+
+logger = logging.getLogger("leftmod")
+ATTEMPTS = 50
 
 
 @dataclass
@@ -21,25 +25,32 @@ class Episodes(Dataset[Any]):
 
     def __post_init__(self) -> None:
         self.classes = list(self.catalog.classes.values())
+        self.reported: set[str] = set()
 
     def __getitem__(self, number: int) -> tuple[Any, ...]:
+        """A damaged picture is passed over. It may first be drawn days into a run."""
         rng = np.random.default_rng([self.settings.seed, number])
+        for _ in range(ATTEMPTS):
+            try:
+                return self.draw(rng)
+            except ValueError as error:
+                if (problem := str(error)) not in self.reported:
+                    logger.warning("Skipping a picture. Mend it after this run: %s", problem)
+                    self.reported.add(problem)
+        raise ValueError(f"Too few pictures in {self.catalog.root} can be read. {problem}")
+
+    def draw(self, rng: np.random.Generator) -> tuple[Any, ...]:
         content = self.catalog[int(rng.integers(len(self.catalog)))]
         own = self.classes[content.label]
         other = int(rng.integers(len(self.catalog) - len(own)))
         shot = self.catalog[other if other < own.start else other + len(own)]
-        images = (
-            self.framed(read_whole(p.path, self.side), rng.random(3)) for p in (content, shot)
-        )
+        images = (self.framed(picture, rng.random(3)) for picture in (content, shot))
         return *images, content.label, shot.label
 
-    @property
-    def side(self) -> int:
-        return round(self.settings.size * self.settings.zoom)
-
-    def framed(self, image: Tensor, chances: Any) -> Tensor:
-        """Crop, and perhaps mirror, as three numbers from 0 to 1 say."""
+    def framed(self, picture: Picture, chances: Any) -> Tensor:
+        """Read, crop, and perhaps mirror, as three numbers from 0 to 1 say."""
         size = self.settings.size
+        image = read_whole(picture.path, round(size * self.settings.zoom))
         top, left = (int(chances[axis] * (image.shape[axis] - size + 1)) for axis in (1, 2))
         image = image[:, top : top + size, left : left + size]
         return image.flip(2) if self.settings.flip and chances[0] < 0.5 else image
@@ -48,8 +59,7 @@ class Episodes(Dataset[Any]):
 class PairedEpisodes(Episodes):
     """Endless: a content image, a shot of another class, and the true translation."""
 
-    def __getitem__(self, number: int) -> tuple[Any, ...]:
-        rng = np.random.default_rng([self.settings.seed, number])
+    def draw(self, rng: np.random.Generator) -> tuple[Any, ...]:
         first = int(rng.integers(len(self.catalog)))
         content, truth = (
             self.catalog[first],
@@ -58,5 +68,4 @@ class PairedEpisodes(Episodes):
         members = self.classes[truth.label]
         shot = self.catalog[members[rng.integers(len(members))]]
         same, other = rng.random((2, 3))
-        chosen = ((content, same), (shot, other), (truth, same))
-        return tuple(self.framed(read_whole(p.path, self.side), chances) for p, chances in chosen)
+        return self.framed(content, same), self.framed(shot, other), self.framed(truth, same)

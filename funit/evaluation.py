@@ -26,7 +26,9 @@ from leftmod.plots import require_plotting
 
 # The most pictures that are taken of a class.
 SOURCE_PICTURES, TEST_PICTURES, PLOTTED_PICTURES = 100, 1000, 100
-HELD_OUT = 5  # One test picture in five is kept from the classifiers, to check them on.
+# A fifth of a test class, or K pictures if that is more, is kept from the classifiers. Those are
+# the shots, and the real pictures that the classifiers are checked on.
+HELD_OUT, LEAST_TAUGHT = 5, 4
 
 
 def evaluate(
@@ -58,7 +60,8 @@ def evaluate(
         content = _chosen(sources, range(len(sources)), count, rng)
         seen = [_chosen(sources, each, SOURCE_PICTURES, rng) for each in sources.classes.values()]
         unseen = [_chosen(targets, each, TEST_PICTURES, rng) for each in targets.classes.values()]
-    judges = _Judges(Features(features), translator, seen, unseen)
+    held = [max(len(paths) // HELD_OUT, *shots) for paths in unseen]
+    judges = _Judges(Features(features), translator, seen, unseen, held)
     codes = [class_codes(translator, paths, torch.float32) for paths in unseen]
 
     rows = {k: _Row() for k in shots}
@@ -66,7 +69,7 @@ def evaluate(
         found: dict[int, list[Tensor]] = {k: [] for k in shots}
         for numbers, images in judges.batches(content):
             # Each picture has its own shots, and a smaller K takes the first of a larger one's.
-            chosen = own[np.stack([rng.choice(len(own), max(shots), False) for _ in numbers])]
+            chosen = own[np.stack([rng.choice(held[label], max(shots), False) for _ in numbers])]
             # DIPD costs the most, so it takes each picture in one class alone.
             turn = (numbers % len(codes) == label).nonzero()[:, 0]
             before = structure(judges.vgg, images[turn]) if len(turn) else None
@@ -124,13 +127,15 @@ class _Judges:
         translator: Translator,
         seen: list[list[Path]],
         unseen: list[list[Path]],
+        held: list[int],
     ) -> None:
         self.features, self.translator = features, translator
         self.vgg = LPIPS().to(translator.device)
         classes = tqdm([*unseen, *seen], desc="real pictures", unit="class", disable=None)
         real = [features.cached(self._chunks(paths)) for paths in classes]
         self.real = real[: len(unseen)]
-        taught = [each[len(each) // HELD_OUT :] for each in self.real]
+        self.held_out = [each[:count] for each, count in zip(self.real, held, strict=True)]
+        taught = [each[count:] for each, count in zip(self.real, held, strict=True)]
         self.classifiers = {
             "all": Classifier([*taught, *real[len(unseen) :]]),
             "test": Classifier(taught),
@@ -149,8 +154,8 @@ class _Judges:
 
     def on_held_out(self) -> dict[str, float]:
         row = _Row()
-        for label, each in enumerate(self.real):
-            self.judge(row, each[: len(each) // HELD_OUT], label)
+        for label, each in enumerate(self.held_out):
+            self.judge(row, each, label)
         return row.accuracies()
 
     def _chunks(self, paths: list[Path]) -> Iterator[Tensor]:
@@ -165,16 +170,16 @@ def _chosen(catalog: Catalog, numbers: range, most: int, rng: np.random.Generato
 
 
 def _require_fit(sources: Catalog, targets: Catalog, shots: int) -> None:
-    if shots > TEST_PICTURES:
-        raise ValueError(f"--shots can be {TEST_PICTURES} at most, not {shots}.")
+    if shots > TEST_PICTURES // 2:
+        raise ValueError(f"--shots can be {TEST_PICTURES // 2} at most, not {shots}.")
     if shared := sources.classes.keys() & targets.classes.keys():
         raise ValueError(
             f"The class {targets.root / min(shared)} is a source class too. "
             "Pass --test only classes that were not trained on."
         )
     for name, members in targets.classes.items():
-        if len(members) < (least := max(shots, HELD_OUT)):
+        if len(members) < (least := shots + LEAST_TAUGHT):
             raise ValueError(
                 f"The class {targets.root / name} has {len(members)} picture(s), and needs "
-                f"{least}. Add some{', or pass fewer --shots' if shots > HELD_OUT else ''}."
+                f"{least}. Add some, or pass fewer --shots."
             )

@@ -35,10 +35,10 @@ def load_discriminator(
 def _open(
     source: str | Path, read: Callable[[Source], Network], revision: str | None, token: str | None
 ) -> tuple[Network, str]:
+    hub.require_repo_for_revision(source, revision)
     if hub.names_a_repo(source):
         repo = BaseRepo(str(source), revision, token)
         return repo.read(read), f"{repo.repo_id}@{repo.commit}"
-    hub.require_no_revision(source, revision)
     if source in MODELS:
         return read(Source(MODELS[str(source)])), str(source)
     if not (path := Path(source).expanduser()).exists():

@@ -1,4 +1,4 @@
-"""The terms of the objective, unweighted. Each is a mean over images, so a batch can be split."""
+"""The terms of the objectives. Each is a mean over images, so a batch can be split."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from funit.networks import Discriminator, Translator
+from leftmod.recipes.warm_up import pixel_loss
 from leftmod.training import Losses
+
+HUE_WEIGHT = 15
 
 
 class Terms(NamedTuple):
@@ -48,6 +51,13 @@ def terms(
             "penalty": slopes.square().sum((1, 2, 3)).mean(),
         },
     )
+
+
+def redrawing(drawn: Tensor, truth: Tensor) -> Losses:
+    """Score against a true translation. Hue counts apart, or the errors at edges would drown it."""
+    error = drawn - truth
+    hue = (error - error.mean(1, keepdim=True)).square().mean()
+    return {"pixels": pixel_loss(drawn, truth), "hue": HUE_WEIGHT * hue}
 
 
 def _feature_gap(drawn: Tensor, real: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from funit.losses import terms
+from funit.losses import redrawing, terms
 from funit.networks import Discriminator, Translator
 from funit.settings import FunitSettings
 from leftmod.images import to_float
-from leftmod.recipes.warm_up import pixel_loss, rise_hold_fall
+from leftmod.recipes.warm_up import rise_hold_fall
 from leftmod.training import Losses, Recipe, Step
 from leftmod.training.muon import Muon
 
@@ -40,7 +40,7 @@ class Adversarial(Translating):
         translator: Translator,
         discriminator: Discriminator,
         settings: FunitSettings,
-        preview: Sequence[Tensor] = (torch.empty(0),) * 2,
+        preview: Sequence[Tensor],
     ) -> None:
         super().__init__(translator, preview)
         self.discriminator = discriminator
@@ -90,7 +90,7 @@ class Paired(Translating):
 
     def losses(self, content: Tensor, shots: Tensor, truth: Tensor) -> Losses:
         drawn = self.translator.translate(content, self.translator.class_encoder(shots))
-        return {"pixels": pixel_loss(drawn, truth)}
+        return redrawing(drawn, truth)
 
     def pace(self, progress: float) -> float:
         return rise_hold_fall(progress)

@@ -9,6 +9,7 @@ SHOTS, CONTENT_IMAGES, FEATURES = (1, 5, 10, 15, 20), 500, "resnet18"  # Of an e
 _PAPER = {
     "size": 128,
     "width": 64,
+    "joint_norm": False,
     "steps": 100_000,
     "batch_size": 64,
     "zoom": 140 / 128,
@@ -19,11 +20,18 @@ _PAPER = {
     "feature_weight": 1.0,
     "penalty_weight": 10 / 64,  # 10, on the mean logit of each GPU's 8 images.
 }
-_SMALL = {"size": 64, "width": 16, "steps": 10_000, "batch_size": 8, "zoom": 1.0}
-_SMALL |= {"learning_rate": 2e-4, "reconstruction_weight": 10.0, "penalty_weight": 1.0}
+_SMALL = {
+    "size": 64,
+    "width": 16,
+    "joint_norm": True,
+    "steps": 10_000,
+    "batch_size": 8,
+    "zoom": 1.0,
+}
+_SMALL |= {"learning_rate": 2e-4, "reconstruction_weight": 10.0, "penalty_weight": 10.0}
 PRESETS = {"small": _PAPER | _SMALL, "paper": _PAPER}
 WEIGHTS = [name for name in _PAPER if name.endswith("_weight")]
-_PAIRED = {"learning_rate": 6e-4, "weight_decay": 0.1} | dict.fromkeys(WEIGHTS)
+_PAIRED = {"learning_rate": 8e-4, "weight_decay": 0.1} | dict.fromkeys(WEIGHTS)
 
 
 def _by_preset(name: str, help: str, **limits: Any) -> Any:
@@ -36,10 +44,17 @@ def _by_preset(name: str, help: str, **limits: Any) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class FunitSettings(RunSettings):
     preset: str = setting(
-        "small", "small trains on a CPU, and paper is as published.", choices=tuple(PRESETS)
+        "small",
+        "small trains on a CPU, and paper has the published settings.",
+        choices=tuple(PRESETS),
     )
     size: int = _by_preset("size", "Pixels a side: a multiple of 8.", least=16, most=1024)
     width: int = _by_preset("width", "Channels at full size.", least=1, most=512)
+    joint_norm: bool = setting(
+        None,
+        "Normalise the upsampling layers' channels together, which learns colours far sooner. "
+        "[default: for small]",
+    )
     steps: int = _by_preset("steps", "Training steps.", least=1)
     batch_size: int = _by_preset("batch_size", "Images per step, across all devices.", least=1)
     zoom: float = _by_preset("zoom", "Enlarge this much before the random crop.", least=1, most=4)
@@ -78,6 +93,10 @@ class FunitSettings(RunSettings):
         super().__post_init__()
         if self.size % 8:
             raise ValueError(f"The size must be a multiple of 8, such as 64, not {self.size}.")
+
+    def identity(self) -> dict[str, Any]:
+        """The split of a batch changes only the rounding, so a run can move to other devices."""
+        return {name: value for name, value in super().identity().items() if name != "accumulate"}
 
 
 @dataclass(frozen=True, kw_only=True)

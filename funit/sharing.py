@@ -1,6 +1,5 @@
 """Pushing a translator, or one of its adapters, to the Hugging Face Hub."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,8 @@ from torch import Tensor, nn
 from funit.loading import ARCHITECTURE, load_discriminator
 from funit.networks import Translator
 from leftmod.cards import Usage
+from leftmod.loading import discriminator_of
 from leftmod.models.readers.folder import save_base
-from leftmod.models.readers.weights import NoDiscriminatorError
-from leftmod.origin import origin_of
 from leftmod.sharing import Destination, Publisher, upload
 
 
@@ -24,11 +22,7 @@ class _Translators(Publisher):
         )
 
     def save(self, model: nn.Module, folder: Path) -> str:
-        discriminator = None
-        if origin := origin_of(model):
-            with suppress(NoDiscriminatorError, FileNotFoundError):
-                discriminator = load_discriminator(origin)
-        save_base(folder, model, discriminator, {}, ARCHITECTURE)
+        save_base(folder, model, discriminator_of(model, load_discriminator), {}, ARCHITECTURE)
         return "FUNIT"
 
     def samples(self, model: nn.Module, task: str | None) -> dict[str, Tensor]:

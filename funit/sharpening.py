@@ -15,6 +15,7 @@ from torch.utils.data import TensorDataset
 
 from funit.builtin import CONTENT, DEFAULT_MODEL
 from funit.loading import load
+from funit.losses import redrawing
 from funit.networks import Translator
 from funit.settings import SharpenSettings
 from funit.translating import Pictures, class_codes, paths_in, shots_in
@@ -22,14 +23,15 @@ from leftmod.adapters import copy_adapter, delete_adapter, list_adapters, unwrap
 from leftmod.digest import digest
 from leftmod.images import read_images, to_float
 from leftmod.origin import origin_of
-from leftmod.recipes.warm_up import pixel_loss, rise_hold_fall
+from leftmod.recipes.warm_up import rise_hold_fall
 from leftmod.store import DEFAULT_STORE, AdapterStore
 from leftmod.training import Losses, Recipe, Step, fit
 from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
 from leftmod.training.order import seeded
-from leftmod.training.processes import processes
+from leftmod.training.processes import from_main, processes
 
 MAX_DISGUISES = 256
+RATE = 0.02
 
 
 def sharpen(
@@ -51,7 +53,7 @@ def sharpen(
     store = store if isinstance(store, AdapterStore) else AdapterStore(store)
     translator = load(model) if isinstance(model, str | Path) else model
     if not overwrite:
-        store.require_free(task)
+        from_main(lambda: store.require_free(task))
         if task in list_adapters(translator):
             raise ValueError(f"The translator already has a task {task!r}. Pass overwrite=True.")
     if content is None and origin_of(translator) != DEFAULT_MODEL:
@@ -74,7 +76,10 @@ def sharpen(
         fit(recipe, TensorDataset(shots), settings.steps, settings, folder, identity, overwrite)
         if state.is_main_process:
             store.save(
-                student, task, overwrite, training=settings.identity() | {"images": len(shots)}
+                student,
+                task,
+                overwrite,
+                training=settings.identity() | {"images": len(shots), "translator": True},
             )
             if len(folders := {path.parent for path in paths}) == 1 and paths == paths_in(folders):
                 store.note_shots(task, *folders)
@@ -115,7 +120,7 @@ class Sharpening(Recipe):
         chosen = torch.randint(len(self.disguises), (len(shots),), device=shots.device)
         with torch.no_grad():
             disguised = self.base.translate(shots, self.disguises[chosen])
-        return {"pixels": pixel_loss(self.student.translate(disguised, self.code), shots)}
+        return redrawing(self.student.translate(disguised, self.code), shots)
 
     def pace(self, progress: float) -> float:
         return rise_hold_fall(progress)
@@ -124,6 +129,3 @@ class Sharpening(Recipe):
         content = to_float(self.examples)
         before, after = (each.translate(content, self.code) for each in (self.base, self.student))
         return {"content": content, "before": before, "after": after}
-
-
-RATE = 0.02

@@ -1,8 +1,10 @@
 """Training a translator on a dataset of many classes."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from torch.utils.data import default_collate
 
 from funit.catalog import catalogued
@@ -11,11 +13,12 @@ from funit.loading import ARCHITECTURE
 from funit.networks import Discriminator, DiscriminatorConfig, Translator, TranslatorConfig
 from funit.recipes import Adversarial, Paired
 from funit.settings import FunitSettings
-from leftmod.base_repos import MARKS
+from leftmod.model_folders import replace_model, require_no_model
 from leftmod.models.readers.folder import save_base
+from leftmod.origin import record_origin
 from leftmod.training import fit
 from leftmod.training.order import seeded
-from leftmod.training.processes import from_main, processes
+from leftmod.training.processes import processes, together
 
 SHOWN = 10
 GPU_WORKERS = 4
@@ -35,18 +38,20 @@ def train(
     `options` are the fields of `FunitSettings`. The same call resumes an interrupted run.
     """
     settings, out, state = FunitSettings(**options), Path(out).expanduser(), processes()
-    markers = [out / name for name in MARKS]
-    if any(path.exists() for path in markers) and not overwrite:
-        raise FileExistsError(f"{out} holds a model. Choose another --out, or pass --overwrite.")
-    with catalogued(data, listing) as catalog:
-        if catalog.digest != from_main(lambda: catalog.digest):
-            raise ValueError(
-                f"{data} differs from the main machine's. Give each the same pictures."
-            )
-        if settings.paired:
-            catalog.require_namesakes()
-        episodes = (PairedEpisodes if settings.paired else Episodes)(catalog, settings)
-        preview = default_collate([episodes[number] for number in range(SHOWN)])
+    require_no_model(out, overwrite)
+    with ExitStack() as stack:
+        with together():
+            if out.resolve().is_relative_to(Path(data).expanduser().resolve()) and not listing:
+                raise ValueError(
+                    f"{out} would be taken for a class. Choose an --out outside {data}."
+                )
+            catalog = stack.enter_context(catalogued(data, listing))
+            if settings.paired:
+                catalog.require_namesakes()
+            episodes = (PairedEpisodes if settings.paired else Episodes)(catalog, settings)
+            preview = default_collate([episodes[number] for number in range(SHOWN)])
+        if len(set(gather_object([catalog.digest]))) > 1:
+            raise ValueError(f"{data} differs between the machines. Give each the same pictures.")
         with seeded(settings.seed):
             translator, discriminator = build(settings, len(catalog.classes))
         if discriminator is None:
@@ -59,11 +64,8 @@ def train(
             workers = 0 if state.device.type == "cpu" else GPU_WORKERS
         fit(recipe, episodes, settings.steps, settings, out / "run", identity, overwrite, workers)
 
-    if state.is_main_process:
-        for path in markers:  # So that a crash cannot pass off a mix of two models as one.
-            path.unlink(missing_ok=True)
-        save_base(out, translator, discriminator, identity, ARCHITECTURE)
-    state.wait_for_everyone()
+    replace_model(out, lambda: save_base(out, translator, discriminator, identity, ARCHITECTURE))
+    record_origin(translator, str(out.resolve()))
     return translator.eval()
 
 
@@ -75,6 +77,7 @@ def build(settings: FunitSettings, classes: int) -> tuple[Translator, Discrimina
         width=settings.width,
         content_downs=min(3, halvings - 3),
         class_downs=min(4, halvings - 2),
+        joint_norm=settings.joint_norm,
     )
     levels = 5 if halvings > 6 else min(4, halvings - 1)
     discriminator = DiscriminatorConfig(classes, settings.width, levels)

@@ -1,6 +1,5 @@
 """Translating picture files, a batch at a time."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby, islice
@@ -79,7 +78,7 @@ def class_codes(
 
 def paths_in(pictures: Pictures) -> list[Path]:
     paths = []
-    for source in [pictures] if isinstance(pictures, str | os.PathLike) else pictures:
+    for source in _each(pictures):
         if not (path := Path(source).expanduser()).exists():
             raise FileNotFoundError(f"{path} does not exist. Pass a picture, or a folder of them.")
         paths += find_images(path) if path.is_dir() else [path]
@@ -90,14 +89,15 @@ def paths_in(pictures: Pictures) -> list[Path]:
 
 def shots_in(like: Pictures) -> list[Path]:
     """As `paths_in`, but a name that is no path may be that of a built-in look."""
-    if not isinstance(like, str | Path) or Path(like).expanduser().exists():
-        return paths_in(like)
-    if str(like) not in LOOKS:
-        raise FileNotFoundError(
-            f"{like} does not exist. Pass a folder of pictures of the class, "
-            f"or a built-in look: {', '.join(LOOKS)}."
-        )
-    return paths_in(LOOKS[str(like)])
+    sources = []
+    for source in _each(like):
+        if not (Path(source).expanduser().exists() or str(source) in LOOKS):
+            raise FileNotFoundError(
+                f"{source} does not exist. Pass a folder of pictures of the class, "
+                f"or a built-in look: {', '.join(LOOKS)}."
+            )
+        sources.append(source if Path(source).expanduser().exists() else LOOKS[str(source)])
+    return paths_in(sources)
 
 
 def batch_size(translator: Translator, pixels: int) -> int:
@@ -111,6 +111,10 @@ def running(translator: Translator, dtype: torch.dtype | None = None) -> Iterato
     device = translator.device
     with torch.no_grad(), computing_in(dtype or fastest_dtype(device), device):
         yield
+
+
+def _each(pictures: Pictures) -> Iterable[str | Path]:
+    return [pictures] if isinstance(pictures, str | Path) else pictures
 
 
 def _content(translator: Translator, path: Path, size: int | None) -> Tensor:

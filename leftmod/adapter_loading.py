@@ -30,9 +30,8 @@ def load_adapter(
     LFS-GAN file, which does not record it: ReLU if not given.
     """
     host, path = Host(model), Path(source).expanduser() / (subfolder or "")
-    if not (remote := hub.names_a_repo(source)):
-        hub.require_no_revision(source, revision)
-    if remote:
+    hub.require_repo_for_revision(source, revision)
+    if hub.names_a_repo(source):
         repo = AdapterRepo(str(source), revision, token)
         adapter = repo.read(repo.folder_for(task) if subfolder is None else subfolder)
     elif path.is_file() and path.name not in (CONFIG_NAME, WEIGHTS_NAME):

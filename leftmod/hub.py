@@ -37,8 +37,8 @@ def require_repo_id(repo_id: str) -> None:
         raise ValueError(f"{repo_id!r} would be taken for a file. Leave {suffix} out of the name.")
 
 
-def require_no_revision(source: str | Path, revision: str | None) -> None:
-    if revision is not None:
+def require_repo_for_revision(source: str | Path, revision: str | None) -> None:
+    if revision is not None and not names_a_repo(source):
         raise ValueError(f"Only a repo on the Hub has revisions, and {source} is none.")
 
 

@@ -36,11 +36,13 @@ def load_discriminator(
     return _open(source, lambda s: _backbone(s).read_discriminator(s), revision, token)[0]
 
 
-def discriminator_of(generator: nn.Module) -> nn.Module | None:
+def discriminator_of(
+    generator: nn.Module, load: Callable[[str], nn.Module] = load_discriminator
+) -> nn.Module | None:
     """Open the discriminator that came with a loaded generator, if there is one."""
     if origin := origin_of(generator):
         with suppress(NoDiscriminatorError, FileNotFoundError):
-            return load_discriminator(origin)
+            return load(origin)
     return None
 
 
@@ -59,10 +61,10 @@ def _open(
     token: str | None = None,
 ) -> tuple[nn.Module, str]:
     """Return the network, and a source that gives the same one from any folder, at any time."""
+    hub.require_repo_for_revision(source, revision)
     if hub.names_a_repo(source):
         repo = BaseRepo(str(source), revision, token)
         return repo.read(read).float().eval(), f"{repo.repo_id}@{repo.commit}"
-    hub.require_no_revision(source, revision)
     path, origin = Path(source).expanduser(), str(source)
     if source in BASES:
         path = BASES[origin]

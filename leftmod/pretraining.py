@@ -4,13 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from leftmod.backbones import backbone_named
-from leftmod.base_repos import MARKS
 from leftmod.digest import digest
 from leftmod.images import find_images, read_images
+from leftmod.model_folders import replace_model, require_no_model
 from leftmod.recipes.stages import Stages
 from leftmod.settings import PretrainSettings
 from leftmod.training.order import seeded
-from leftmod.training.processes import processes
 from leftmod.traits import read_traits
 
 
@@ -29,9 +28,7 @@ def pretrain(
     """
     settings = PretrainSettings(traits=None if traits is None else str(traits), **options)
     backbone, out = backbone_named(settings.arch), Path(out).expanduser()
-    markers = [out / name for name in MARKS]
-    if any(path.exists() for path in markers) and not overwrite:
-        raise FileExistsError(f"{out} holds a model. Choose another --out, or pass --overwrite.")
+    require_no_model(out, overwrite)
     paths = find_images(data := Path(data).expanduser(), subfolders=True)
     names = [path.relative_to(data).as_posix() for path in paths]
     table = None if traits is None else read_traits(Path(traits).expanduser(), names)
@@ -43,10 +40,5 @@ def pretrain(
     stages = Stages(settings, images, table, out / "runs", overwrite, identity)
     backbone.pretrain(generator, discriminator, stages)
 
-    state = processes()
-    if state.is_main_process:
-        for path in markers:  # So that a crash cannot pass off a mix of two models as one.
-            path.unlink(missing_ok=True)
-        backbone.save(out, generator, discriminator, stages.identity)
-    state.wait_for_everyone()
+    replace_model(out, lambda: backbone.save(out, generator, discriminator, stages.identity))
     return out

@@ -1,7 +1,12 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
+import funit
 import leftmod
+from funit.builtin import CONTENT
 from tests.helpers import learned, tiny_generator, tiny_pipeline, tiny_swin
 from tests.test_any_generator import dcgan
 
@@ -51,3 +56,22 @@ def test_tasks_are_scored_on_the_gpu(vgg):
     report = leftmod.lifelong(["sketches", "neon"], "out", steps=20, count=16)
     for row in report["methods"]["left"].values():
         assert abs(row["forgetting"]) < 1e-3 * row["final"]["frechet_distance"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_translation_on_the_gpu_is_that_of_the_cpu(dtype):
+    expected, images = (
+        torch.stack([*funit.translate(funit.load().to(device), CONTENT, "afro", dtype=precision)])
+        for device, precision in (("cpu", torch.float32), ("cuda", dtype))
+    )
+    assert (images - expected).abs().mean() < 0.02
+
+
+def test_funit_trains_under_torchrun_on_every_gpu(classes):
+    """With one GPU too, the launcher starts an NCCL process group."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=gpu"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    job = ["-m", "funit", "train", f"--data={classes}", "--out=model", "--size=16", "--steps=200"]
+    subprocess.run([*launcher, *loopback, *job], check=True, timeout=300)
+    a, b = (leftmod.load_images(classes / name, 16) / 127.5 - 1 for name in "ab")
+    assert (funit.load("model")(a, b) - b).abs().mean() < (a - b).abs().mean() / 2

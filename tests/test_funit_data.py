@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+import funit
 from funit.catalog import catalogued
 from funit.episodes import Episodes, PairedEpisodes
 from funit.settings import FunitSettings
@@ -32,6 +33,15 @@ def test_a_wrong_dataset_is_named(tmp_path):
         shutil.rmtree(data / name)
     assert f"{data} has only one class, 'a'" in refusal(data)
     assert not (tmp_path / "model").exists()
+
+
+def test_a_damaged_picture_is_named_and_passed_over(tmp_path, caplog):
+    data = write_classes(tmp_path / "data", "ab", count=2)
+    (data / "a/0.png").write_bytes((data / "a/0.png").read_bytes()[:60])
+    funit.train(data, "done", size=16, width=2, steps=1)
+    assert caplog.text.count(f"Cannot read the image {data / 'a/0.png'}") == 1
+    (data / "a/1.png").write_bytes(b"")
+    assert f"Too few pictures in {data} can be read" in refusal(data)
 
 
 def test_a_list_file_as_people_save_it_equals_the_folder(tmp_path):
@@ -61,6 +71,7 @@ def test_the_list_of_pictures_takes_no_memory(tmp_path):
         tracemalloc.start()
         with catalogued(tmp_path / str(count)) as catalog:
             assert len(catalog) == 2 * count
+            assert catalog.database.stat().st_size > 20 * count
             found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return found

@@ -50,7 +50,7 @@ def test_losses_and_gradients(opened, reference):
     ours, theirs = terms(translator, discriminator, *batch)
     penalty = theirs["penalty"] / len(shots) ** 2
     settings = FunitSettings(preset="paper", penalty_weight=10 / len(shots) ** 2)
-    weighted = Adversarial(translator, discriminator, settings).losses(
+    weighted = Adversarial(translator, discriminator, settings, batch).losses(
         *((images + 1) * 127.5 for images in batch[:2]), *batch[2:]
     )
     gen, dis = (sum(losses.values()) for losses in weighted)

@@ -27,6 +27,11 @@ def weights(*networks):
     return torch.cat([p.detach().flatten() for network in networks for p in network.parameters()])
 
 
+def start():
+    with seeded(0):
+        return weights(*build(FunitSettings(**FUNIT_RUN), 3))
+
+
 def saved(folder):
     return weights(funit.load(folder), funit.load_discriminator(folder))
 
@@ -38,11 +43,9 @@ def assert_as_one_process(classes, tmp_path_factory):
     RMSprop takes a full step on a gradient that is only rounding, hence a hundredth of the way.
     """
     funit.train(classes, folder := tmp_path_factory.mktemp("one"), **FUNIT_RUN)
-    with seeded(0):
-        start = weights(*build(FunitSettings(**FUNIT_RUN), 3))
 
     def check(other):
-        assert (saved(other) - saved(folder)).norm() < 0.01 * (saved(folder) - start).norm()
+        assert (saved(other) - saved(folder)).norm() < 0.01 * (saved(folder) - start()).norm()
 
     return check
 
@@ -71,6 +74,8 @@ def test_the_gradients_do_not_depend_on_the_split():
 
 
 def test_accumulation_and_workers_change_nothing(classes, assert_as_one_process):
+    with interrupted_at(2):
+        funit.train(classes, "split", accumulate=2, **FUNIT_RUN)
     funit.train(classes, "split", accumulate=3, workers=1, **FUNIT_RUN)
     assert_as_one_process("split")
 
@@ -118,6 +123,7 @@ def test_mixed_precision_resumes_exactly(classes, precision):
         funit.train(classes, "broken", **options)
     funit.train(classes, "broken", **options)
     assert_same(saved("broken"), saved("whole"))
+    assert (saved("whole") - start()).abs().mean() > 1e-3
 
 
 def test_a_model_is_not_replaced_and_other_pictures_are_not_mixed_in(tmp_path):

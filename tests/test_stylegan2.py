@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 import leftmod
 from leftmod.models.stylegan2.resample import blur, conv_up, upsample
-from leftmod.models.stylegan2.winograd import conv_same
+from leftmod.models.winograd import conv3x3
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
 
 
@@ -18,12 +18,16 @@ def test_filters_have_right_first_and_second_derivatives(operation):
     assert torch.autograd.gradgradcheck(lambda x: operation(x).square(), x)
 
 
-@pytest.mark.parametrize("shape", [(1, 128, 64, 64), (4, 130, 36, 32), (1, 128, 64, 66)])
-def test_the_fast_convolution_equals_the_direct_one(shape):
-    x, weight, bias = torch.randn(shape), torch.randn(5, shape[1], 3, 3) / 34, torch.randn(5)
+@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize(
+    "shape", [(1, 128, 128, 64), (4, 130, 36, 32), (1, 128, 64, 66), (6, 256, 12, 8)]
+)
+def test_the_fast_convolution_equals_the_direct_one(shape, padding):
+    x = F.pad(torch.randn(shape), (1 - padding,) * 4, "reflect")
+    weight, bias = torch.randn(260, shape[1], 3, 3) / 50, torch.randn(260)
     with torch.no_grad():
-        fast = conv_same(x, weight, bias)
-    torch.testing.assert_close(fast, F.conv2d(x, weight, bias, padding=1), atol=1e-4, rtol=0)
+        fast = conv3x3(x, weight, bias, padding)
+    torch.testing.assert_close(fast, F.conv2d(x, weight, bias, padding=padding), atol=2e-4, rtol=0)
 
 
 def test_upsampling_a_large_map_equals_a_transposed_convolution_gradients_included():

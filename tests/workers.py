@@ -10,7 +10,7 @@ from torch import distributed, nn
 
 import funit
 import leftmod
-from tests.helpers import assert_same, train_briefly
+from tests.helpers import assert_same, train_briefly, write_classes
 from tests.toy import interrupted_at, run_toy
 
 # The batch does not split evenly, and the crops are random.
@@ -63,6 +63,13 @@ def train_funit_and_resume(folder, classes):
     with interrupted_at(3):
         funit.train(classes, folder / "broken", **FUNIT_RUN)
     assert_same(funit.train(classes, folder / "broken", **FUNIT_RUN).state_dict(), whole)
+    with pytest.raises(FileExistsError, match="holds a model"):
+        funit.train(classes, folder / "whole", **FUNIT_RUN)
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        funit.train([classes, "nowhere"][distributed.get_rank()], folder / "other", **FUNIT_RUN)
+    own = write_classes(folder / "own", "ab", count=2 + distributed.get_rank())
+    with pytest.raises(ValueError, match="differs between the machines"):
+        funit.train(own, folder / "other", **FUNIT_RUN)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,9 @@ def train(out: Path, as_json: bool, **options: Any) -> None:
 
 @click.command(cls=common.Command)
 @click.option("--task", required=True, help="A name for the class.")
-@click.option("--like", required=True, help="A folder of its pictures, or a built-in look.")
+@click.option(
+    "--like", multiple=True, required=True, help="A folder of its pictures, or a built-in look."
+)
 @click.option(
     "--content",
     type=common.PATH,
@@ -68,7 +70,11 @@ def sharpen(task: str, model: str | None, store: Path, as_json: bool, **options:
     adapters = AdapterStore(store)
     funit.sharpen(task, model=model or DEFAULT_MODEL, store=adapters, **options)
     where = [] if store == Path(DEFAULT_STORE) else ["--store", str(store)]
-    following = shlex.join(["funit", "translate", "--task", task, *where, "--out", "translated"])
+    images = ["IMAGE"] if model else []
+    like = [] if adapters.shots_of(task) else [f"--like={each}" for each in options["like"]]
+    following = shlex.join(
+        ["funit", "translate", *images, "--task", task, *like, *where, "--out", "translated"]
+    )
     folder, samples = adapters.folder(task), adapters.run_folder(task) / "samples"
     common.report(
         as_json,

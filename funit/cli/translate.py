@@ -21,7 +21,9 @@ size_option = click.option("--size", type=int, help="Of the shorter side. [defau
 
 @click.command(cls=common.Command)
 @images_argument
-@click.option("--like", help=f"{LIKE_HELP} [default: the task's pictures]")
+@click.option(
+    "--like", multiple=True, help=f"{LIKE_HELP} Repeat it for more. [default: the task's]"
+)
 @models.model_option
 @models.task_option
 @size_option
@@ -31,7 +33,7 @@ size_option = click.option("--size", type=int, help="Of the shorter side. [defau
 @common.json_option
 def translate(
     images: tuple[Path, ...],
-    like: str | Path | None,
+    like: tuple[str | Path, ...],
     model: str | None,
     task: str | None,
     size: int | None,
@@ -49,7 +51,9 @@ def translate(
       funit translate --like mohawk --out translated
       funit translate dog.jpg --like meerkats/ --model animal149_gen.pt --out translated
     """
-    if not (like := like or (task and AdapterStore(store).shots_of(task))):
+    if not like and task and (folder := AdapterStore(store).shots_of(task)):
+        like = (folder,)
+    if not like:
         raise ValueError("Pass --like: a folder of pictures of the class to translate into.")
 
     from tqdm import tqdm
@@ -58,6 +62,8 @@ def translate(
     from leftmod.images import to_picture
 
     paths, shots = paths_in(images or CONTENT), shots_in(like)
+    if len(shots) == 1 and shots[0].parent in {path.parent for path in paths[1:]}:
+        click.echo(f"{shots[0]} is the only shot. For more, pass --like their folder.", err=True)
     targets = _targets(paths, out)
     if inputs := {*map(Path.resolve, paths + shots)}.intersection(map(Path.resolve, targets)):
         raise ValueError(f"A result would replace the input {min(inputs)}. Choose another --out.")

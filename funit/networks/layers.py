@@ -5,6 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.models.winograd import conv3x3
+
 
 def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
@@ -17,7 +19,12 @@ def padded(x: Tensor, sides: tuple[int, int, int, int], mode: str = "reflect") -
 
 def normalised(x: Tensor) -> Tensor:
     """Give each channel of each image a mean of 0 and a variance of 1."""
-    return F.group_norm(x, x.shape[1])  # `instance_norm` would put the channels first.
+    # `instance_norm` would put the channels first. `group_norm` does not, but on a CPU it is
+    # inexact unless the mean is near 0, and ten times slower than this on small maps.
+    if x.shape[2] * x.shape[3] >= 32**2:
+        return F.group_norm(x - x.detach().mean((2, 3), keepdim=True), x.shape[1])
+    centred = x.float() - x.mean((2, 3), keepdim=True, dtype=torch.float32)
+    return (centred * (centred.square().mean((2, 3), keepdim=True) + 1e-5).rsqrt()).to(x.dtype)
 
 
 class Conv(nn.Module):
@@ -32,6 +39,8 @@ class Conv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         kernel = (weight := self.weight).shape[3]
         x = padded(x, ((kernel - 1) // 2,) * 4)
+        if kernel == 3:
+            return conv3x3(x, weight, self.bias, padding=0)
         return F.conv2d(x, weight, self.bias, stride=2 - kernel % 2)
 
 
@@ -48,7 +57,7 @@ class UpConv(Conv):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         kernels = einops.rearrange(_fold(_fold(weight, 3), 3), "p q o i y x -> (o p q) i y x")
-        y = F.pixel_shuffle(F.conv2d(padded(x, (1, 1, 1, 1), "replicate"), kernels), 2)
+        y = F.pixel_shuffle(conv3x3(padded(x, (1, 1, 1, 1), "replicate"), kernels, padding=0), 2)
         # That repeated the edge. Reflection differs only two pixels out, where it gives the second
         # row or column, so only the outermost taps of the outermost results need mending.
         rows, columns = [], []

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from funit.networks.layers import Conv, UpConv, channels_last, normalised, padded
 
@@ -21,6 +22,9 @@ class TranslatorConfig:
     code_dim: int = 64
     mlp_width: int = 256
     mlp_depth: int = 3
+    # Normalise the upsampling layers' channels together, as MUNIT does. One by one, they lose the
+    # colours that AdaIN has set, and the decoder is slow to find a way round.
+    joint_norm: bool = False
 
     @property
     def widths(self) -> list[int]:
@@ -77,7 +81,7 @@ class ClassEncoder(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, config: TranslatorConfig) -> None:
         super().__init__()
-        widths = config.widths[::-1]
+        widths, self.joint_norm = config.widths[::-1], config.joint_norm
         hidden = [config.code_dim, *[config.mlp_width] * (config.mlp_depth - 1)]
         layers = [each for a, b in pairwise(hidden) for each in (_dense(a, b), nn.ReLU())]
         self.mlp = nn.Sequential(*layers, last := _dense(hidden[-1], 4 * config.blocks * widths[0]))
@@ -96,7 +100,7 @@ class Decoder(nn.Module):
         for block, style in zip(self.blocks, styles.unbind(1), strict=True):
             x = block(x, style)
         for up in self.ups:
-            x = normalised(up(x)).relu_()
+            x = (F.group_norm(up(x), 1) if self.joint_norm else normalised(up(x))).relu_()
         return self.out(x).float().tanh()
 
 

@@ -82,6 +82,8 @@ def choice_of(arguments: Iterable[str], store: AdapterStore) -> Choice:
 def generator_with(tasks: Iterable[str], base: str | None, store: AdapterStore) -> "nn.Module":
     """Open the base on the best device, with the tasks loaded."""
     bases = {task: store.base_of(task) for task in tasks}
+    if task := next((task for task in bases if _translates(task, store)), None):
+        raise ValueError(f"{task!r} is a translator's task. Pass it to funit translate --task.")
     generator = leftmod.load_generator(base or next(iter(bases.values()), DEFAULT_BASE))
 
     from leftmod.devices import best_device
@@ -102,7 +104,8 @@ def each_alone(
     arguments: Iterable[str], base: str | None, store: AdapterStore
 ) -> tuple["nn.Module", dict[str, Choice]]:
     """Return a generator and a choice for each argument, or with none, for each stored task."""
-    choices = {each: choice_of([each], store) for each in arguments or store.tasks()}
+    arguments = arguments or [task for task in store.tasks() if not _translates(task, store)]
+    choices = {each: choice_of([each], store) for each in arguments}
     if not choices:
         raise ValueError(
             f"{store.path} holds no tasks. Run leftmod-train, or pass another --store."
@@ -112,3 +115,7 @@ def each_alone(
         listed = ", ".join(f"{task} ({source})" for task, source in bases.items())
         raise ValueError(f"These tasks have different bases: {listed}. Choose some with --task.")
     return generator_with(bases, base, store), choices
+
+
+def _translates(task: str, store: AdapterStore) -> bool:
+    return bool(store.config(task).training.get("translator"))

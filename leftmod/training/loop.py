@@ -100,6 +100,7 @@ def fit(
             average.swap()
         raise
     finally:
+        del loader  # Stops its workers now, even if a traceback holds on to this frame.
         for tracker in accelerator.trackers:  # `end_training` would also end the process group.
             tracker.finish()
     average.swap()

@@ -1,11 +1,12 @@
 """The processes that a launcher started."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 
 Result = TypeVar("Result")
 
@@ -15,15 +16,22 @@ def processes() -> PartialState:
     return PartialState(cpu=not torch.accelerator.is_available())
 
 
+@contextmanager
+def together() -> Iterator[None]:
+    """If any process meets a user's mistake in this block, all raise it, so that none waits."""
+    processes()
+    own = None
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        own = error
+    for each in (own, *gather_object([own])):
+        if each is not None:
+            raise each
+
+
 def from_main(job: Callable[[], Result]) -> Result:
-    """Run a job on the main process. All get its result, or the ValueError that it raises."""
-    result: object = None
-    if processes().is_main_process:
-        try:
-            result = job()
-        except ValueError as error:
-            result = error
-    (shared,) = broadcast_object_list([result])
-    if isinstance(shared, ValueError):
-        raise shared
-    return shared
+    """Run a job on the main process, and give all of them its result."""
+    with together():
+        result = job() if processes().is_main_process else None
+    return broadcast_object_list([result])[0]

@@ -20,7 +20,7 @@ from leftmod.models.stylegan2.layers import (
 )
 from leftmod.models.stylegan2.resample import blur, channels_last, conv_up, upsample
 from leftmod.models.stylegan2.styled import StyledGenerator
-from leftmod.models.stylegan2.winograd import conv_same
+from leftmod.models.winograd import conv3x3
 
 # On a CPU, small feature maps go fastest as a batch, and maps of this size one image at a time.
 LARGE_MAP = 2**21
@@ -82,7 +82,7 @@ class StyledConv(nn.Module):
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.up:
-            return conv_same(x, weight, bias)
+            return conv3x3(x, weight, bias)
         x = blur(conv_up(x, weight), padding=1)
         return x if bias is None else x.add_(bias[:, None, None])
 
