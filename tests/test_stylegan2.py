@@ -4,8 +4,8 @@ import torch
 from torch.nn import functional as F
 
 import leftmod
+from leftmod.models.convolution import conv3x3
 from leftmod.models.stylegan2.resample import blur, conv_up, upsample
-from leftmod.models.winograd import conv3x3
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
 
 
@@ -28,6 +28,20 @@ def test_the_fast_convolution_equals_the_direct_one(shape, padding):
     with torch.no_grad():
         fast = conv3x3(x, weight, bias, padding)
     torch.testing.assert_close(fast, F.conv2d(x, weight, bias, padding=padding), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("shape", "padding"), [((3, 128, 34, 18), 0), ((4, 130, 16, 16), 1)])
+def test_the_fast_convolution_has_the_direct_ones_first_and_second_derivatives(shape, padding):
+    inputs = torch.randn(shape), torch.randn(260, shape[1], 3, 3) / 50, torch.randn(260)
+    inputs = [each.requires_grad_() for each in inputs]
+
+    def derivatives(convolve):
+        y = convolve(*inputs, padding=padding)
+        first = torch.autograd.grad(y.sin().sum(), inputs, create_graph=True)
+        return y, *first, *torch.autograd.grad(sum(g.square().mean() for g in first), inputs)
+
+    for fast, direct in zip(derivatives(conv3x3), derivatives(F.conv2d), strict=True):
+        assert 0 < (fast - direct).norm() < 1e-4 * direct.norm()
 
 
 def test_upsampling_a_large_map_equals_a_transposed_convolution_gradients_included():

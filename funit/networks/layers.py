@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.winograd import conv3x3
+from leftmod.models.convolution import conv3x3
 
 
 def channels_last(x: Tensor) -> Tensor:

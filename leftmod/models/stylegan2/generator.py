@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.models.convolution import conv3x3
 from leftmod.models.stylegan2.layers import (
     ACTIVATION_GAIN,
     EPSILON,
@@ -20,7 +21,6 @@ from leftmod.models.stylegan2.layers import (
 )
 from leftmod.models.stylegan2.resample import blur, channels_last, conv_up, upsample
 from leftmod.models.stylegan2.styled import StyledGenerator
-from leftmod.models.winograd import conv3x3
 
 # On a CPU, small feature maps go fastest as a batch, and maps of this size one image at a time.
 LARGE_MAP = 2**21

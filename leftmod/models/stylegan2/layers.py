@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.models.convolution import conv3x3
 from leftmod.models.stylegan2.resample import blur
 
 SLOPE = 0.2
@@ -87,7 +88,10 @@ class Conv(nn.Module):
         elif self.down:
             x, stride, padding = blur(x, padding=2), 2, 0
         bias = None if self.bias is None else self.bias * ACTIVATION_GAIN
-        x = F.conv2d(x, self.weight * self.gain, bias, stride, padding)
+        if self.kernel == 3 and not self.down:
+            x = conv3x3(x, self.weight * self.gain, bias)
+        else:
+            x = F.conv2d(x, self.weight * self.gain, bias, stride, padding)
         return x if bias is None else clamped(F.leaky_relu_(x, SLOPE), self.clamp)
 
 
