@@ -1,7 +1,7 @@
 """Measure one-shot translation against the number of source classes (the paper's figure 4).
 
     python benchmarks/funit_classes.py data/looks/seen data/looks/unseen out --paired \
-        --classes 10 --classes 100 --classes 1000 --steps 600 --batch-size 16
+        --classes 30 --classes 100 --classes 1000 --size 32 --steps 1200 --batch-size 16
 
 Every model takes the same number of steps, and is scored on the same content pictures.
 A finished model is kept, and not trained again.

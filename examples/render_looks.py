@@ -29,7 +29,7 @@ SAMPLE_LOOKS = {
     "mohawk": {"head": "mohawk2", "headContrast": "#c93305"},
     "turban": {"head": "turban"},
     # Like no look in training, so there is something to sharpen.
-    "martian": {"head": "bantuKnots", "skin": "#8fdc6a", "ink": "#2a1a5e", "background": "#f2a477"},
+    "martian": {"head": "bantuKnots", "skin": "#8fdc6a"},
 }
 
 

@@ -38,28 +38,25 @@ class Catalog:
 
     def __getitem__(self, number: int) -> Picture:
         query = "SELECT class, name, label FROM pictures WHERE rowid = ?"
-        folder, name, label = self._first(query, number + 1)
+        folder, name, label = self._first(query, int(number) + 1)
         return Picture(self.root / os.fsdecode(folder) / os.fsdecode(name), label)
 
-    def namesake(self, number: int, share: float) -> int:
-        """Of the other classes' pictures that have this one's name, return the one at `share`."""
-        others = "FROM pictures WHERE name = (SELECT name FROM pictures WHERE rowid = ?1)"
-        others += " AND rowid != ?1"
-        (count,) = self._first(f"SELECT count(*) {others}", number + 1)
-        query = f"SELECT rowid {others} ORDER BY rowid LIMIT 1 OFFSET ?2"
-        return int(self._first(query, number + 1, int(share * count))[0]) - 1
+    def count_paired(self) -> int:
+        """Count the pictures whose name occurs in another class too."""
+        return int(self._first("SELECT count(*) FROM paired")[0])
 
-    def require_namesakes(self) -> None:
-        if lone := self._first("SELECT min(rowid) FROM pictures GROUP BY name HAVING count(*) = 1"):
-            raise ValueError(
-                f"No other class has a picture named like {self[lone[0] - 1].path}. "
-                "Give pictures of the same content the same name, or leave --paired out."
-            )
+    def pair(self, place: int, share: float) -> tuple[Picture, Picture]:
+        """Return the paired picture at `place`, and among its namesakes, the one at `share`."""
+        name, row = self._first("SELECT name, row FROM paired WHERE rowid = ?", place + 1)
+        others = "FROM pictures WHERE name = ? AND rowid != ?"
+        (count,) = self._first(f"SELECT count(*) {others}", name, row)
+        query = f"SELECT rowid {others} ORDER BY rowid LIMIT 1 OFFSET ?"
+        return self[row - 1], self[self._first(query, name, row, int(share * count))[0] - 1]
 
-    def _first(self, query: str, *values: int) -> Any:
+    def _first(self, query: str, *values: int | bytes) -> Any:
         address = f"{self.database.as_uri()}?immutable=1&mode=ro"
         with closing(sqlite3.connect(address, uri=True)) as connection:  # Workers cannot share one.
-            return connection.execute(query, [*map(int, values)]).fetchone()
+            return connection.execute(query, values).fetchone()
 
 
 @contextmanager
@@ -98,6 +95,10 @@ def _index(
         "AS label FROM found ORDER BY class, name"
     )
     connection.execute("CREATE INDEX names ON pictures (name)")
+    connection.execute(
+        "CREATE TABLE paired AS SELECT name, rowid AS row FROM pictures WHERE name IN "
+        "(SELECT name FROM pictures GROUP BY name HAVING count(*) > 1) ORDER BY rowid"
+    )
     hashed = hashlib.sha256()
     for row in connection.execute("SELECT * FROM found ORDER BY class, name"):
         hashed.update(repr(row).encode())

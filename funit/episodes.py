@@ -59,12 +59,17 @@ class Episodes(Dataset[Any]):
 class PairedEpisodes(Episodes):
     """Endless: a content image, a shot of another class, and the true translation."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.pairs = self.catalog.count_paired()
+        if not self.pairs:
+            raise ValueError(
+                f"No two classes in {self.catalog.root} have a picture of the same name. "
+                "Give pictures of the same content the same name, or leave --paired out."
+            )
+
     def draw(self, rng: np.random.Generator) -> tuple[Any, ...]:
-        first = int(rng.integers(len(self.catalog)))
-        content, truth = (
-            self.catalog[first],
-            self.catalog[self.catalog.namesake(first, rng.random())],
-        )
+        content, truth = self.catalog.pair(int(rng.integers(self.pairs)), rng.random())
         members = self.classes[truth.label]
         shot = self.catalog[members[rng.integers(len(members))]]
         same, other = rng.random((2, 3))

@@ -101,5 +101,6 @@ class FunitSettings(RunSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SharpenSettings(RunSettings):
-    steps: int = setting(300, "Training steps.", least=1)
-    rank: int = setting(1, "Rank of each LeFT factor.", least=1)
+    steps: int = setting(200, "Training steps.", least=1)
+    rank: int = setting(4, "Rank of each LeFT factor.", least=1)
+    flip: bool = setting(True, "Learn from the shots' mirror images too.")

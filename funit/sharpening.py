@@ -31,7 +31,7 @@ from leftmod.training.order import seeded
 from leftmod.training.processes import from_main, processes
 
 MAX_DISGUISES = 256
-RATE = 0.02
+RATE = 0.005
 
 
 def sharpen(
@@ -72,8 +72,9 @@ def sharpen(
         "base": digest(*base.state_dict().values()),
     }
     folder = store.run_folder(task)
+    data = TensorDataset(torch.cat([shots, shots.flip(3)]) if settings.flip else shots)
     with store.training(task) if state.is_main_process else nullcontext():
-        fit(recipe, TensorDataset(shots), settings.steps, settings, folder, identity, overwrite)
+        fit(recipe, data, settings.steps, settings, folder, identity, overwrite)
         if state.is_main_process:
             store.save(
                 student,

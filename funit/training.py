@@ -46,8 +46,6 @@ def train(
                     f"{out} would be taken for a class. Choose an --out outside {data}."
                 )
             catalog = stack.enter_context(catalogued(data, listing))
-            if settings.paired:
-                catalog.require_namesakes()
             episodes = (PairedEpisodes if settings.paired else Episodes)(catalog, settings)
             preview = default_collate([episodes[number] for number in range(SHOWN)])
         if len(set(gather_object([catalog.digest]))) > 1:

@@ -28,9 +28,9 @@ def test_a_wrong_dataset_is_named(tmp_path):
     (data / "c/notes.txt").write_text("none yet")
     assert f"The class {data / 'c'} has no pictures" in refusal(data)
     write_pictures(data / "c", 1)
-    assert f"named like {data / 'c/00000.png'}" in refusal(data, "--paired")
-    for name in "bc":
-        shutil.rmtree(data / name)
+    shutil.rmtree(data / "b")
+    assert f"No two classes in {data} have" in refusal(data, "--paired")
+    shutil.rmtree(data / "c")
     assert f"{data} has only one class, 'a'" in refusal(data)
     assert not (tmp_path / "model").exists()
 
