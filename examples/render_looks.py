@@ -23,6 +23,7 @@ from tqdm import trange
 STYLE = "open-peeps"
 FACINGS = {"right": "none", "left": "horizontal"}
 TILTS = {"anticlockwise": -12, "level": 0, "clockwise": 12}
+PROPS = ("accessories", "facialHair", "mask")
 SAMPLE_LOOKS = {
     "afro": {"head": "afro"},
     "bun": {"head": "grayBun", "headContrast": "#f59797"},
@@ -53,14 +54,14 @@ def look(rng: random.Random) -> Traits:
         "headContrast": rng.choice(colours["headContrast"]["values"]),
         "skin": _hex(a + mix * (b - a) for a, b in shades),
         "clothing": _hex(clothes),
-        **dict.fromkeys(("accessories", "facialHair", "mask"), ""),
+        **dict.fromkeys(PROPS, ""),
     }
 
 
 def draw(traits: Traits, pose: str, size: int = 64) -> Image.Image:
     facing, tilt, expression = pose.split("-")
     traits = traits | {"expression": expression}
-    return render(STYLE, "", traits, size, flip=FACINGS[facing], rotate=TILTS[tilt])
+    return render(STYLE, f"{traits}{pose}", traits, size, flip=FACINGS[facing], rotate=TILTS[tilt])
 
 
 def _hex(levels: Iterable[float]) -> str:
@@ -83,11 +84,14 @@ def main() -> None:
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--classes", default=1000, show_default=True)
 @click.option("--count", default=24, show_default=True, help="Pictures of each, of 180 poses.")
-def many(split: str, out: Path, classes: int, count: int) -> None:
+@click.option(
+    "--props", is_flag=True, help="Add glasses, beards and masks, at the style's own odds."
+)
+def many(split: str, out: Path, classes: int, count: int, props: bool) -> None:
     """Random looks. They follow from the name of the split."""
     for number in trange(classes, disable=None):
         rng = random.Random(f"looks/{split}/{number}")
-        traits = look(rng)
+        traits = {name: each for name, each in look(rng).items() if not (props and name in PROPS)}
         write(out / f"{split}-{number:04}-{traits['head']}", traits, rng.sample(poses(), count))
 
 

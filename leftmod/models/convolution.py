@@ -4,6 +4,7 @@ torch's float32 CPU kernel is direct, and already runs near the processor's peak
 products are the only way to go faster. Winograd's differ by rounding, about 1e-5 of their size.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,11 @@ from leftmod.models import winograd
 LEAST_CHANNELS, LEAST_PIXELS, LEAST_VALUES = 64, 256, 2**17
 # Input, weight and output are three roles in one trilinear form. Any two give the third.
 _INPUT, _WEIGHT, _OUTPUT = range(3)
-_GIVERS = (winograd.input_gradient, winograd.weight_gradient, winograd.convolve)
+_GIVERS: tuple[Callable[..., Tensor], ...] = (
+    winograd.input_gradient,
+    winograd.weight_gradient,
+    winograd.convolve,
+)
 
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, padding: int = 1) -> Tensor:
@@ -34,7 +39,7 @@ def _pays(x: Tensor, padding: int) -> bool:
         return False
     if (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
     ):
         return False
