@@ -5,7 +5,6 @@ adapter learns to translate the disguise back into the shot. No discriminator is
 """
 
 import copy
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from leftmod.store import DEFAULT_STORE, AdapterStore
 from leftmod.training import Losses, Recipe, Step, fit
 from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
 from leftmod.training.order import seeded
-from leftmod.training.processes import from_main, processes
+from leftmod.training.processes import from_main, held_by_main, processes
 
 MAX_DISGUISES = 256
 RATE = 0.005
@@ -73,7 +72,7 @@ def sharpen(
     }
     folder = store.run_folder(task)
     data = TensorDataset(torch.cat([shots, shots.flip(3)]) if settings.flip else shots)
-    with store.training(task) if state.is_main_process else nullcontext():
+    with held_by_main(store.training(task)):
         fit(recipe, data, settings.steps, settings, folder, identity, overwrite)
         if state.is_main_process:
             store.save(

@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,7 @@ from leftmod.store import DEFAULT_STORE, AdapterStore
 from leftmod.training import fit
 from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
 from leftmod.training.order import seeded
-from leftmod.training.processes import processes
+from leftmod.training.processes import from_main, held_by_main, processes
 
 logger = logging.getLogger("leftmod")
 SHOWN = 10
@@ -67,7 +66,7 @@ def train(
     run_folder = store.run_folder(task)
     paths = find_images(_built_in(task) if data is None else data)
     if not overwrite:
-        store.require_free(task)
+        from_main(lambda: store.require_free(task))
     generator = load_generator(base) if isinstance(base, str | Path) else base
     if not isinstance(generator, nn.Module):
         generator = from_pipeline(generator)
@@ -88,7 +87,7 @@ def train(
         recipe, identity = recipe_for(student.to(state.device), discriminator, shots, settings)
     identity["base"] = base_digest
 
-    with store.training(task) if state.is_main_process else nullcontext():
+    with held_by_main(store.training(task)):
         try:
             fit(recipe, recipe.data, steps, settings, run_folder, identity, overwrite)
         except FloatingPointError as error:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import leftmod
@@ -42,6 +43,23 @@ def test_the_fast_convolution_has_the_direct_ones_first_and_second_derivatives(s
 
     for fast, direct in zip(derivatives(conv3x3), derivatives(F.conv2d), strict=True):
         assert 0 < (fast - direct).norm() < 1e-4 * direct.norm()
+
+
+def test_the_fast_convolution_serves_autograds_other_modes():
+    x, weight = torch.randn(1, 128, 32, 32), torch.randn(2, 128, 3, 3)
+    pulls = torch.randn(2, 1, 2, 32, 32)
+
+    def results(convolve):
+        inputs = [each.clone().requires_grad_() for each in (x, weight)]
+        y = convolve(*inputs, padding=1)
+        batched = torch.autograd.grad(y, inputs, pulls, retain_graph=True, is_grads_batched=True)
+        with torch.autocast("cpu"):
+            plain = torch.autograd.grad(y, inputs, pulls[0])
+        with forward_ad.dual_level():
+            dual = convolve(forward_ad.make_dual(x, x.flip(2)), weight, padding=1)
+            return *batched, *plain, forward_ad.unpack_dual(dual).tangent
+
+    torch.testing.assert_close(results(conv3x3), results(F.conv2d), atol=5e-3, rtol=0)
 
 
 def test_upsampling_a_large_map_equals_a_transposed_convolution_gradients_included():

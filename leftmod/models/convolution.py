@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from leftmod.models import winograd
@@ -22,13 +23,18 @@ _GIVERS: tuple[Callable[..., Tensor], ...] = (
     winograd.weight_gradient,
     winograd.convolve,
 )
+_DIRECT: tuple[Callable[..., Tensor], ...] = (
+    lambda weight, y: F.conv_transpose2d(y, weight),
+    lambda x, y: F.conv2d(x.transpose(0, 1), y.transpose(0, 1)).transpose(0, 1),
+    F.conv2d,
+)
 
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, padding: int = 1) -> Tensor:
     """`F.conv2d`, for a padding of 0 or 1."""
     if not _pays(x, padding):
         return F.conv2d(x, weight, bias, padding=padding)
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         return winograd.convolve(x, weight, bias, padding)
     y = _third(_OUTPUT, {_INPUT: F.pad(x, (1, 1, 1, 1)) if padding else x, _WEIGHT: weight})
     return y if bias is None else y.add_(bias[:, None, None])
@@ -37,11 +43,9 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, padding: int 
 def _pays(x: Tensor, padding: int) -> bool:
     if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return False
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    ):
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return False
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
     height, width = (side + 2 * padding - 2 for side in x.shape[2:])
     channels, pixels = x.shape[1], len(x) * height * width
@@ -55,6 +59,8 @@ def _third(role: int, given: dict[int, Tensor]) -> Tensor:
     Each of them gets its own node in the graph, so a gradient that nobody asks for costs nothing.
     """
     first, second = sorted(given)
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, given.values())):
+        return _DIRECT[role](given[first], given[second])  # For `is_grads_batched`.
     result = _Edge.apply(given[first], first, role, given, None)
     if given[second].requires_grad and torch.is_grad_enabled():
         result += _Edge.apply(given[second], second, role, given, result.shape)
@@ -73,7 +79,8 @@ class _Edge(torch.autograd.Function):
         ctx.save_for_backward(given[other])
         if shape is not None:
             return operand.new_zeros(()).expand(shape)
-        return _GIVERS[role](*(given[each] for each in sorted(given)))
+        with torch.autocast("cpu", enabled=False):  # A backward pass may run inside it.
+            return _GIVERS[role](*(given[each] for each in sorted(given)))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,7 @@
 """The processes that a launcher started."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
 
 import torch
@@ -35,3 +35,11 @@ def from_main(job: Callable[[], Result]) -> Result:
     with together():
         result = job() if processes().is_main_process else None
     return broadcast_object_list([result])[0]
+
+
+@contextmanager
+def held_by_main(lock: AbstractContextManager[None]) -> Iterator[None]:
+    """Enter a context on the main process alone. If it is refused, all of them stop."""
+    with ExitStack() as stack:
+        from_main(lambda: stack.enter_context(lock))
+        yield
