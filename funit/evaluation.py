@@ -16,9 +16,9 @@ from funit.metrics.dipd import dipd, structure
 from funit.metrics.plots import plot_codes
 from funit.networks import Translator
 from funit.settings import CONTENT_IMAGES, FEATURES, SHOTS
-from funit.translating import batch_size, class_codes, running
+from funit.translating import class_codes, read_batches, running
 from leftmod.extras import optional
-from leftmod.images import read_images, to_float, to_levels
+from leftmod.images import to_float, to_levels
 from leftmod.metrics.distances import frechet_distance
 from leftmod.metrics.features import Features
 from leftmod.metrics.lpips import LPIPS
@@ -78,8 +78,8 @@ def evaluate(
                 if before is not None:
                     rows[k].dipds += dipd(before, structure(judges.vgg, drawn[turn])).tolist()
         for k, parts in found.items():
-            judges.judge(rows[k], torch.cat(parts), label)
-            rows[k].distances.append(frechet_distance(torch.cat(parts), judges.real[label]))
+            judges.judge(rows[k], embedded := torch.cat(parts), label)
+            rows[k].distances.append(frechet_distance(embedded, judges.real[label]))
 
     if plot:
         shown = {n: own[:PLOTTED_PICTURES] for n, own in zip(targets.classes, codes, strict=True)}
@@ -132,7 +132,7 @@ class _Judges:
         self.features, self.translator = features, translator
         self.vgg = LPIPS().to(translator.device)
         classes = tqdm([*unseen, *seen], desc="real pictures", unit="class", disable=None)
-        real = [features.cached(self._chunks(paths)) for paths in classes]
+        real = [features.cached(read_batches(translator, paths)) for paths in classes]
         self.real = real[: len(unseen)]
         self.held_out = [each[:count] for each, count in zip(self.real, held, strict=True)]
         taught = [each[count:] for each, count in zip(self.real, held, strict=True)]
@@ -144,7 +144,7 @@ class _Judges:
     def batches(self, paths: list[Path]) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the pictures' numbers, and the pictures on the translator's device."""
         start = 0
-        for images in self._chunks(paths):
+        for images in read_batches(self.translator, paths):
             yield start + torch.arange(len(images)), to_float(images.to(self.translator.device))
             start += len(images)
 
@@ -157,11 +157,6 @@ class _Judges:
         for label, each in enumerate(self.held_out):
             self.judge(row, each, label)
         return row.accuracies()
-
-    def _chunks(self, paths: list[Path]) -> Iterator[Tensor]:
-        side = self.translator.resolution
-        count = batch_size(self.translator, side**2)
-        return (read_images(paths[i : i + count], side) for i in range(0, len(paths), count))
 
 
 def _chosen(catalog: Catalog, numbers: range, most: int, rng: np.random.Generator) -> list[Path]:

@@ -27,8 +27,10 @@ _SMALL = {
     "steps": 10_000,
     "batch_size": 8,
     "zoom": 1.0,
+    "learning_rate": 2e-4,
+    "reconstruction_weight": 10.0,
+    "penalty_weight": 10.0,
 }
-_SMALL |= {"learning_rate": 2e-4, "reconstruction_weight": 10.0, "penalty_weight": 10.0}
 PRESETS = {"small": _PAPER | _SMALL, "paper": _PAPER}
 WEIGHTS = [name for name in _PAPER if name.endswith("_weight")]
 _PAIRED = {"learning_rate": 8e-4, "weight_decay": 0.1} | dict.fromkeys(WEIGHTS)

@@ -18,7 +18,7 @@ from funit.losses import redrawing
 from funit.networks import Translator
 from funit.settings import SharpenSettings
 from funit.translating import Pictures, class_codes, paths_in, shots_in
-from leftmod.adapters import copy_adapter, delete_adapter, list_adapters, unwrap, wrap
+from leftmod.adapters import copy_adapter, list_adapters, unwrap, wrap
 from leftmod.digest import digest
 from leftmod.images import read_images, to_float
 from leftmod.origin import origin_of
@@ -85,8 +85,6 @@ def sharpen(
                 store.note_shots(task, *folders)
             (folder / CHECKPOINT_NAME).unlink(missing_ok=True)
     state.wait_for_everyone()
-    if task in list_adapters(translator):
-        delete_adapter(translator, task)
     copy_adapter(student, translator, task)
     return translator
 

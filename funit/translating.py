@@ -11,7 +11,7 @@ from torch import Tensor
 from funit.builtin import LOOKS
 from funit.networks import Translator
 from leftmod.devices import computing_in, fastest_dtype
-from leftmod.images import find_images, read_images, read_whole, to_float
+from leftmod.images import find_images, read_chunks, read_whole, to_float
 
 Pictures = str | Path | Iterable[str | Path]  # A picture or a folder, or many of them.
 MAX_SIZE, MAX_PIXELS = 2048, 4096 * 2048
@@ -68,12 +68,18 @@ def class_codes(
     translator: Translator, paths: list[Path], dtype: torch.dtype | None = None
 ) -> Tensor:
     """Return the code of each picture's central square, at the model's own size."""
-    side, codes = translator.resolution, []
-    for start in range(0, len(paths), count := batch_size(translator, side**2)):
-        shots = to_float(read_images(paths[start : start + count], side).to(translator.device))
+    codes = []
+    for images in read_batches(translator, paths):
+        shots = to_float(images.to(translator.device))
         with running(translator, dtype):
             codes.append(translator.class_encoder(shots).float())
     return torch.cat(codes)
+
+
+def read_batches(translator: Translator, paths: list[Path]) -> Iterator[Tensor]:
+    """Yield the pictures' central squares as uint8, in batches that suit the translator."""
+    side = translator.resolution
+    return read_chunks(paths, side, batch_size(translator, side**2))
 
 
 def paths_in(pictures: Pictures) -> list[Path]:

@@ -70,7 +70,9 @@ def install(
 
 
 def copy_adapter(source: nn.Module, model: nn.Module, task: str) -> None:
-    """Give `model` a task that a copy of it has, and activate it."""
+    """Give `model` a task that a copy of it has, in place of its own of that name. Activate it."""
+    if task in list_adapters(model):
+        delete_adapter(model, task)
     targets = {target.key: target for target in find_targets(adapted_part(model))}
     pairs = [(targets[key], modulator) for key, modulator in modulators_of(source, task).items()]
     copies = [(target, target.modulator(m.design, m.factors())) for target, m in pairs]

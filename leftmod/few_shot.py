@@ -13,7 +13,6 @@ from leftmod.adapter_files import save_adapter
 from leftmod.adapters import (
     bare,
     copy_adapter,
-    delete_adapter,
     disable_adapter,
     list_adapters,
     unwrap,
@@ -102,8 +101,6 @@ def train(
             (run_folder / CHECKPOINT_NAME).unlink(missing_ok=True)
             _review(student, task, shots, store.picture(task))
     state.wait_for_everyone()
-    if task in list_adapters(generator):
-        delete_adapter(generator, task)
     copy_adapter(student, generator, task)
     return generator
 

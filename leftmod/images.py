@@ -73,6 +73,11 @@ def read_images(paths: Sequence[Path], size: int | tuple[int, int]) -> Tensor:
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
+def read_chunks(paths: Sequence[Path], size: int | tuple[int, int], count: int) -> Iterator[Tensor]:
+    """As `read_images`, but `count` pictures at a time."""
+    return (read_images(paths[i : i + count], size) for i in range(0, len(paths), count))
+
+
 def read_whole(path: Path, side: int) -> Tensor:
     """Read a picture uncropped, as uint8 [3, h, w] with a shorter side of `side`."""
     with _opened(path) as image:

@@ -1,7 +1,7 @@
 """Scores of a generator's samples, or of a folder of pictures, against real ones."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from leftmod.devices import fastest_dtype
 from leftmod.files import replacing
 from leftmod.grids import grid
-from leftmod.images import find_images, read_images, side_of, to_float, to_levels
+from leftmod.images import find_images, read_chunks, read_images, side_of, to_float, to_levels
 from leftmod.metrics.distances import coverage, frechet_distance, kid
 from leftmod.metrics.diversity import Clusters
 from leftmod.metrics.features import Features
@@ -71,7 +71,7 @@ def score(
     paths = find_images(folder)
     _check(len(paths), reference, shots, picture)
     sides = (side := min(side_of(paths[0]), MAX_SIDE) if size is None else size, side)
-    batches = _chunks(paths, sides)
+    batches = read_chunks(paths, sides, CHUNK)
     return _scores(batches, len(paths), sides, reference, shots, Features(features), picture)
 
 
@@ -100,7 +100,7 @@ def _scores(
     paths = find_images(reference)
     taught = None if shots is None else _shots(shots, size)
     clusters = None if taught is None else Clusters(scoring_lpips(features.device), taught)
-    real = features.cached(_with_progress(_chunks(paths, size), len(paths), "reference"))
+    real = features.cached(_with_progress(read_chunks(paths, size, CHUNK), len(paths), "reference"))
 
     parts, shown = [], torch.empty(0, 3, *size)
     for images in _with_progress(batches, count, "samples"):
@@ -143,12 +143,6 @@ def _shots(folder: Folder, size: tuple[int, int]) -> Tensor:
     paths = find_images(folder)
     most = min(MAX_SHOTS, MAX_SHOT_PIXELS // min(math.prod(size), SCORED_AT**2))
     return to_float(read_images(paths[:: math.ceil(len(paths) / most)], size))
-
-
-def _chunks(paths: Sequence[Path], size: tuple[int, int]) -> Iterator[Tensor]:
-    return (
-        read_images(paths[start : start + CHUNK], size) for start in range(0, len(paths), CHUNK)
-    )
 
 
 def _with_progress(batches: Iterable[Tensor], total: int, label: str) -> Iterator[Tensor]:

@@ -10,6 +10,7 @@ from funit.cli import models
 from funit.cli.train import data_option, list_option
 from funit.settings import CONTENT_IMAGES, FEATURES, SHOTS
 from leftmod.cli import common
+from leftmod.settings import MAX_SEED
 
 COLUMNS = {
     "top1_all": "Top1-all",
@@ -40,7 +41,7 @@ COLUMNS = {
 )
 @click.option(
     "--seed",
-    type=click.IntRange(0, 2**32 - 1),
+    type=click.IntRange(0, MAX_SEED),
     default=0,
     show_default=True,
     help="Of the choice of pictures.",
@@ -57,7 +58,7 @@ def evaluate(
     """
     if plot:
         common.require_picture(plot, overwrite, "--plot")
-    translator = models.on_best_device(models.translator_with(model, None, Path()))
+    translator = models.on_best_device(models.translator_with(model))
     result = funit.evaluate(translator, plot=plot, **options)
     columns = COLUMNS | {"mfid": result["distance_name"]}
     rows = [

@@ -7,7 +7,7 @@ import click
 
 import funit
 from funit.builtin import DEFAULT_MODEL
-from leftmod.store import AdapterStore
+from leftmod.store import DEFAULT_STORE, AdapterStore
 
 if TYPE_CHECKING:
     from funit.networks import Translator
@@ -20,7 +20,9 @@ model_option = click.option(
 task_option = click.option("--task", help="A class that `funit sharpen` has stored.")
 
 
-def translator_with(model: str | None, task: str | None, store: Path) -> "Translator":
+def translator_with(
+    model: str | None, task: str | None = None, store: str | Path = DEFAULT_STORE
+) -> "Translator":
     if task is None:
         return funit.load(model or DEFAULT_MODEL)
     adapters = AdapterStore(store)

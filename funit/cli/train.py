@@ -11,7 +11,7 @@ from funit.builtin import DEFAULT_MODEL, MODELS
 from funit.cli import models
 from funit.settings import FunitSettings, SharpenSettings
 from leftmod.cli import common
-from leftmod.store import DEFAULT_STORE, AdapterStore
+from leftmod.store import AdapterStore
 
 data_option = click.option(
     "--data", type=common.PATH, required=True, help="One folder of pictures for each source class."
@@ -69,7 +69,7 @@ def sharpen(task: str, model: str | None, store: Path, as_json: bool, **options:
     """
     adapters = AdapterStore(store)
     funit.sharpen(task, model=model or DEFAULT_MODEL, store=adapters, **options)
-    where = [] if store == Path(DEFAULT_STORE) else ["--store", str(store)]
+    where = common.store_arguments(store)
     images = ["IMAGE"] if model else []
     like = [] if adapters.shots_of(task) else [f"--like={each}" for each in options["like"]]
     following = shlex.join(

@@ -129,7 +129,7 @@ def interpolate(
 
     from leftmod.grids import stacked
 
-    translator = models.on_best_device(models.translator_with(model, None, Path()))
+    translator = models.on_best_device(models.translator_with(model))
     rows = funit.interpolate(translator, images or CONTENT, like[0], like[1], steps, size=size)
     sheet = stacked(rows)
     with replacing(out) as scratch:

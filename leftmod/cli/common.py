@@ -57,6 +57,11 @@ def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
         click.echo(json.dumps(result, default=str) if as_json else text)
 
 
+def store_arguments(store: Path) -> list[str]:
+    """Return what a suggested command needs in order to use the same store."""
+    return [] if store == Path(DEFAULT_STORE) else ["--store", str(store)]
+
+
 def require_absent(paths: Iterable[Path], overwrite: bool, flag: str = "--out") -> None:
     if not overwrite and (taken := next((path for path in paths if path.exists()), None)):
         raise FileExistsError(f"{taken} exists. Choose another {flag}, or pass --overwrite.")

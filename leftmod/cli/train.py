@@ -11,7 +11,7 @@ from leftmod.builtin import BASES, DEFAULT_BASE, TASKS
 from leftmod.cli import common
 from leftmod.downloads import NAMED
 from leftmod.settings import TrainSettings
-from leftmod.store import DEFAULT_STORE, AdapterStore
+from leftmod.store import AdapterStore
 
 
 @click.command(cls=common.Command)
@@ -38,7 +38,7 @@ def train(task: str, store: Path, as_json: bool, **options: Any) -> None:
     adapters = AdapterStore(store)
     leftmod.train(task, store=adapters, **options)
     folder, picture = adapters.folder(task), adapters.picture(task)
-    where = [] if store == Path(DEFAULT_STORE) else ["--store", str(store)]
+    where = common.store_arguments(store)
     out = str(Path("samples", folder.name))
     following = shlex.join(["leftmod", "generate", "--task", task, *where, "--out", out])
     common.report(
