@@ -10,7 +10,6 @@ from dataclasses import replace
 from numbers import Integral
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from leftmod.freezing import freeze, thaw
@@ -18,6 +17,7 @@ from leftmod.injection import attach, detach, switches_of
 from leftmod.modulators import Design, Modulator, Notes
 from leftmod.switch import Switch
 from leftmod.targets import Patterns, Target, find_targets
+from leftmod.watching import take_from_file
 
 Model = TypeVar("Model", bound=nn.Module)
 Blend = str | Mapping[str, float] | None
@@ -66,6 +66,8 @@ def install(
         switch.tasks[task], modulator.notes = modulator, notes
         for layer, name in target.holders:
             attach(layer, name, switch)
+            if (parameter := layer._parameters.get(name)) is not None:
+                take_from_file(parameter)
     set_adapter(model, task)
 
 
@@ -136,24 +138,6 @@ def activating(model: nn.Module, task: Blend, resolutions: Resolutions = None) -
     finally:
         for switch in _switches(model):
             switch.activate(blends.get(switch, {}))
-
-
-@contextmanager
-def holding_weights(model: nn.Module) -> Iterator[None]:
-    """Compute each adapted parameter once for a block in which nothing trains or moves.
-
-    No weight is cached outside such a block: torch cannot tell when `.data` has been changed.
-    """
-    try:
-        for _, layer, name, switch in adapted_tensors(model):
-            if name in layer._parameters:  # Others are computed afresh by the layer's hooks.
-                with torch.no_grad():
-                    weight = getattr(layer, name)
-                switch.held = None if weight.is_meta else weight.detach()
-        yield
-    finally:
-        for switch in _switches(model):
-            switch.held = None
 
 
 def list_adapters(model: nn.Module) -> list[str]:

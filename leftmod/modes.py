@@ -1,9 +1,19 @@
-"""Changing how a module runs, for a while."""
+"""How a module runs, and changing that for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
+from torch.autograd import forward_ad
+
+
+def is_eager() -> bool:
+    """Whether operations just run: nothing compiles, traces, transforms or counts them."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return False
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return not (transformed or torch._C._len_torch_dispatch_stack())
 
 
 @contextmanager

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leftmod.adapters import holding_weights
 from leftmod.devices import computing_in, fastest_dtype
+from leftmod.memory import reusing_memory
+from leftmod.models.stylegan2 import Generator as StyleGAN2
 from leftmod.models.view import GeneratorView
 from leftmod.modes import evaluating
 from leftmod.settings import MAX_SEED
@@ -54,7 +55,9 @@ def generate_batches(
     seeds, view = _checked(seeds), GeneratorView(generator)
     weight = view.weight
     if batch_size is None:
-        batch_size = max(8, (_CPU_PIXELS if weight.is_cpu else _GPU_PIXELS) // math.prod(view.size))
+        pixels = _CPU_PIXELS if weight.is_cpu else _GPU_PIXELS
+        least = 8 if isinstance(view.model, StyleGAN2) else 2  # It draws large maps one by one.
+        batch_size = max(least, pixels // math.prod(view.size))
     if batch_size < 1:
         raise ValueError(f"The batch size must be 1 or more, not {batch_size}.")
     if not math.isfinite(truncation := options.pop("truncation", 1)):
@@ -64,7 +67,7 @@ def generate_batches(
     options = {name: value for name, value in options.items() if value is not None}
     for name in options:
         view.require(name)
-    with evaluating(generator), holding_weights(generator):
+    with evaluating(generator), reusing_memory():
         for start in range(0, len(seeds), batch_size):
             batch = slice(start, start + batch_size)
             if labels is not None:

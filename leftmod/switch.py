@@ -5,13 +5,20 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from leftmod.modes import is_eager
 from leftmod.modulators import Modulator
 from leftmod.packing import Packed
+from leftmod.watching import lazy_copy, state, watch
 
 _synchronised: WeakKeyDictionary[nn.Module, set[Tensor]] = WeakKeyDictionary()
+# Each switch's last result, with the state of all that it came from. It is kept out of copies and
+# pickles, and goes with the base's memory, as when a layer is offloaded.
+_results: WeakKeyDictionary[nn.Module, WeakKeyDictionary[UntypedStorage, tuple[Tensor, Any]]]
+_results = WeakKeyDictionary()
+_NOTHING: Any = {}
 
 
 class Switch(nn.Module):
@@ -27,7 +34,6 @@ class Switch(nn.Module):
         self.blend: dict[str, float] = {}
         self.active = nn.ModuleList()
         self.strengths: Tensor | None = None  # None for one task at full strength.
-        self.held: Tensor | None = None  # See `adapters.holding_weights`.
 
     def activate(self, blend: Mapping[str, float]) -> None:
         leaving = [task for task in self.blend if task in self.tasks and task not in blend]
@@ -40,7 +46,7 @@ class Switch(nn.Module):
         weights = list(self.blend.values())
         with torch.inference_mode(False):
             self.strengths = None if weights in ([], [1]) else torch.tensor(weights, device="cpu")
-        self.held = None
+        _results.pop(self, None)
 
     def modulator(self, task: str) -> Modulator:
         """Return a task's modulator, or a copy if the task is frozen and not active."""
@@ -58,12 +64,29 @@ class Switch(nn.Module):
             self.tasks[task] = packed.unpack(kept)
 
     def forward(self, base: Tensor) -> Tensor:
-        if self.held is not None:
-            return self.held
-        if not self.active or base.is_meta:
+        modulators = self._modules["active"]._modules.values()  # type: ignore[union-attr]
+        if not modulators or base.is_meta:
             return base
-        if not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return self._compute(base)
+        sources = [base]
+        for each in modulators:
+            sources += *each._parameters.values(), each._buffers["unit"]  # type: ignore[union-attr, arg-type]
+        if not _may_reuse(sources):
+            _results.pop(self, None)
             self._refuse_unsynchronised()
+            return self._compute(base)
+        last = _results.get(self, _NOTHING).get(base.untyped_storage())
+        if last and last[1] == state(sources):
+            return lazy_copy(last[0])
+        with torch.inference_mode(False), torch.no_grad():
+            seen, result = watch(sources), self._compute(base)
+            if seen:
+                last = lazy_copy(result), seen
+                _results[self] = WeakKeyDictionary({base.untyped_storage(): last})
+        return result
+
+    def _compute(self, base: Tensor) -> Tensor:
         with torch.autocast(base.device.type, enabled=False):
             if self.strengths is None:
                 result = self.active[0](base)
@@ -82,6 +105,7 @@ class Switch(nn.Module):
             result = fn(tensor)
             return tensor.to(result.device) if result.dtype.itemsize < 4 else result
 
+        _results.pop(self, None)
         for entry in self.tasks.values():
             if isinstance(entry, Packed):
                 entry.values = convert(entry.values)
@@ -115,3 +139,15 @@ class Switch(nn.Module):
                 "DistributedDataParallel was built, so its gradients would not be shared. "
                 "Build DistributedDataParallel again after switching tasks."
             )
+
+
+def _may_reuse(sources: list[Tensor]) -> bool:
+    """Whether a result can outlive this call: no derivative needs it, and no tracer records it."""
+    base = sources[0]
+    if type(base) is not nn.Parameter or not is_eager():
+        return False
+    # On a GPU, a replayed graph can train the factors with nothing to show it.
+    if base.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    learning = torch.is_grad_enabled() or not base.is_cpu
+    return not (learning and any(each.requires_grad for each in sources))

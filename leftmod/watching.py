@@ -1,0 +1,51 @@
+"""Telling whether tensors have been written to, however it was done.
+
+A tensor's version counter misses `.data` and fused optimisers. Copy-on-write misses neither: any
+writer must first clear that mark from the memory. With no copy left, clearing it moves nothing.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+lazy_copy = torch._lazy_clone  # It shares its memory until either side is written to.
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# A new object for each marking, so that one watcher's marking hides no write from another.
+_markings: WeakKeyDictionary[UntypedStorage, object] = WeakKeyDictionary()
+_marking = threading.Lock()
+
+
+def watch(tensors: Sequence[Tensor]) -> list[Any] | None:
+    """Return what `state` gives until one of them changes, or None if that cannot be told."""
+    for tensor in tensors:
+        # Memory that cannot be resized belongs to a file, or is shared with NumPy.
+        plain = type(tensor) in (Tensor, nn.Parameter) and (tensor.is_cpu or tensor.is_cuda)
+        if not plain or not (memory := tensor.untyped_storage()).resizable():
+            return None
+        if tensor.is_cpu and memory.is_shared():
+            return None
+        with _marking:
+            if not _is_marked(tensor) or memory not in _markings:
+                lazy_copy(tensor.detach())
+                _markings[memory] = object()
+    return state(tensors)
+
+
+def state(tensors: Sequence[Tensor]) -> list[Any]:
+    return [
+        _is_marked(each)
+        and (_markings.get(each.untyped_storage()), each.storage_offset(), each.stride())
+        for each in tensors
+    ]
+
+
+def take_from_file(parameter: Tensor) -> None:
+    """Read in a parameter that is mapped from a file, as safetensors leaves it, to be watchable."""
+    if type(parameter) is nn.Parameter and parameter.is_cpu:
+        memory = parameter.untyped_storage()
+        if not memory.resizable() and not memory.is_shared():
+            parameter.data = parameter.data.clone()
