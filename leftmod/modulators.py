@@ -211,13 +211,12 @@ class KernelModulator(Modulator):
             inner = inner + self.a1_out @ self.a1_inst.T
         inner = ACTIVATIONS[self.design.activation](inner).unflatten(1, (groups, -1))
         stored = "giok" if self.layout.transposed else "goik"
-        gamma = torch.einsum(f"gis,sgok->{stored}", self.m_in.view(groups, -1, rank), inner)
+        # In this order the inputs lie innermost, as they do in a channels-last weight.
+        gamma = torch.einsum(f"sgok,gis->{stored}", inner, self.m_in.view(groups, -1, rank))
         result = weight.reshape(gamma.shape) * gamma
         if self.design.additive:
-            offset = (self._unit_of("a2_in") * self.a2_in @ self.a2_inst.T).unflatten(
-                0, (groups, -1)
-            )
-            result += offset.unsqueeze(stored.index("o"))
+            offset = (self.a2_inst @ (self._unit_of("a2_in") * self.a2_in).T).T
+            result += offset.unflatten(0, (groups, -1)).unsqueeze(stored.index("o"))
         return result.reshape(weight.shape)
 
 

@@ -12,6 +12,7 @@ from tqdm.auto import trange
 from leftmod.adapters import disable_adapter
 from leftmod.backbones import backbone_of
 from leftmod.images import read_images, to_float
+from leftmod.memory import reusing_memory
 from leftmod.metrics.lpips import LPIPS
 from leftmod.models.view import GeneratorView, style_axes
 from leftmod.modes import evaluating, frozen
@@ -45,6 +46,7 @@ class Projection:
             return view.draw(w)[0].float().clamp(-1, 1).cpu()
 
 
+@reusing_memory()
 def project(
     generator: nn.Module,
     picture: str | Path | Tensor,

@@ -15,6 +15,7 @@ from leftmod.devices import fastest_dtype
 from leftmod.files import replacing
 from leftmod.grids import grid
 from leftmod.images import find_images, read_chunks, read_images, side_of, to_float, to_levels
+from leftmod.memory import reusing_memory
 from leftmod.metrics.distances import coverage, frechet_distance, kid
 from leftmod.metrics.diversity import Clusters
 from leftmod.metrics.features import Features
@@ -88,6 +89,7 @@ def _check(count: int, reference: Folder, shots: Folder | None, picture: str | P
 
 
 @torch.no_grad()
+@reusing_memory()
 def _scores(
     batches: Iterable[Tensor],
     count: int,

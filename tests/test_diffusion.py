@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -64,9 +65,9 @@ def test_the_objective_is_the_one_that_the_scheduler_names(prediction, focused):
             noise = (noisy - signal) / scheduler.add_noise(0 * clean, clean**0, times)
             velocity = scheduler.get_velocity(clean, noise, times)
             answer = {"epsilon": noise, "v_prediction": velocity, "sample": clean}[kind]
-            return diffusers.models.unets.unet_2d.UNet2DOutput(answer)
+            return answer
 
-        return unet
+        return SimpleNamespace(predict=unet)
 
     loss = Denoising(Diffusion(tiny_unet(), scheduler), focused)
     for kind in ("epsilon", "v_prediction", "sample"):

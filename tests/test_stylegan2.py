@@ -5,8 +5,8 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import leftmod
-from leftmod.models.convolution import conv3x3
-from leftmod.models.stylegan2.resample import blur, conv_up, upsample
+from leftmod.models.convolution import conv3x3, conv_up
+from leftmod.models.stylegan2.resample import blur, upsample
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
 
 
@@ -46,8 +46,8 @@ def test_the_fast_convolution_has_the_direct_ones_first_and_second_derivatives(s
 
 
 def test_the_fast_convolution_serves_autograds_other_modes():
-    x, weight = torch.randn(1, 128, 32, 32), torch.randn(2, 128, 3, 3)
-    pulls = torch.randn(2, 1, 2, 32, 32)
+    x, weight = torch.randn(1, 128, 32, 32), torch.randn(96, 128, 3, 3)
+    pulls = torch.randn(2, 1, 96, 32, 32)
 
     def results(convolve):
         inputs = [each.clone().requires_grad_() for each in (x, weight)]
@@ -62,12 +62,22 @@ def test_the_fast_convolution_serves_autograds_other_modes():
     torch.testing.assert_close(results(conv3x3), results(F.conv2d), atol=5e-3, rtol=0)
 
 
-def test_upsampling_a_large_map_equals_a_transposed_convolution_gradients_included():
-    x, weight = torch.randn(2, 3, 128, 130).double(), torch.randn(4, 3, 3, 3).double()
-    inputs = (x.requires_grad_(), weight.requires_grad_())
-    outputs = [conv_up(x, weight), F.conv_transpose2d(x, weight.transpose(0, 1), stride=2)]
-    torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in outputs))
+@pytest.mark.parametrize("up", [False, True])
+@pytest.mark.parametrize("widths", [(320, 324), (40, 48)])
+def test_resampling_convolutions_have_the_direct_ones_values_and_derivatives(up, widths):
+    x = torch.randn(2, widths[0], *((36, 32) if up else (73, 65)), requires_grad=True)
+    weight = (torch.randn(*widths[::-1], 3, 3) / 50).requires_grad_()
+
+    def derivatives(y):
+        first = torch.autograd.grad(y.sin().sum(), (x, weight), create_graph=True)
+        return y, *first, *torch.autograd.grad(first[0].square().mean(), (x, weight))
+
+    if up:
+        pair = conv_up(x, weight), F.conv_transpose2d(x, weight.transpose(0, 1), stride=2)
+    else:
+        pair = conv3x3(x, weight, padding=0, stride=2), F.conv2d(x, weight, stride=2)
+    errors = [(a - b).norm() / b.norm() for a, b in zip(*map(derivatives, pair), strict=True)]
+    assert 0 < max(errors) < 1e-4
 
 
 def test_noise_is_stored_in_eval_mode_and_fresh_in_training_mode(generator, z):

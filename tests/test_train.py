@@ -102,9 +102,8 @@ def test_a_run_that_diverges_leaves_its_last_good_adapter(base, shots, monkeypat
     losses = Fast.losses
 
     def diverging(recipe, real, index):
-        return {
-            k: v * (torch.nan if index == 3 else 1) for k, v in losses(recipe, real, index).items()
-        }
+        factor = torch.nan if index == 3 else 1
+        return [{k: v * factor for k, v in own.items()} for own in losses(recipe, real, index)]
 
     monkeypatch.setattr(Fast, "losses", diverging)
     with pytest.raises(FloatingPointError, match="last-good"):

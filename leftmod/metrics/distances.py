@@ -48,8 +48,7 @@ def coverage(points: Tensor, support: Tensor) -> float:
 
 
 def _covariance_root(x: Tensor) -> Tensor:
-    variances, axes = torch.linalg.eigh(torch.atleast_2d(x.T.cov()))
-    return axes * variances.clamp(min=0).sqrt()
+    return torch.linalg.qr(x - x.mean(0), mode="r").R.T / (len(x) - 1) ** 0.5
 
 
 def _gaps(x: Tensor, y: Tensor) -> Iterator[Tensor]:

@@ -7,8 +7,9 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from huggingface_hub import constants
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from leftmod import hub
 from leftmod.devices import best_device
@@ -19,7 +20,7 @@ from leftmod.metrics import resnet
 from leftmod.models.pixels import IMAGENET
 
 DINO_REPO = "facebook/dinov2-small"
-BATCH = 16
+CPU_BATCH, GPU_BATCH = 8, 64
 Network = Callable[[Tensor], Tensor]
 
 
@@ -51,6 +52,9 @@ def _inception(device: torch.device) -> Network:
             f"FID needs torch-fidelity's Inception weights, and the download failed ({error}). "
             "Connect once, or pass --features dinov2."
         ) from error
+    for unit in [each for each in model.modules() if hasattr(each, "bn")]:
+        unit.conv, unit.bn = fuse_conv_bn_eval(unit.conv, unit.bn), nn.Identity()
+    model.to(memory_format=torch.channels_last)
     return lambda images: model(images)[0]
 
 
@@ -90,7 +94,8 @@ class Features:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        return torch.cat([self._network(x.to(self.device)).cpu() for x in images.split(BATCH)])
+        batches = images.split(CPU_BATCH if self.device.type == "cpu" else GPU_BATCH)
+        return torch.cat([self._network(x.to(self.device)).cpu() for x in batches])
 
     def cached(self, chunks: Iterable[Tensor]) -> Tensor:
         """The same, kept on disk under a digest of each chunk's pixels."""

@@ -10,7 +10,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.pixels import IMAGENET
+from leftmod.models.convolution import conv3x3
+from leftmod.models.pixels import IMAGENET, per_channel
 
 VGG_REPO = "timm/vgg16.tv_in1k"
 SCORED_AT = 256  # Pixels a side, at which an embedding takes 32 MB.
@@ -63,11 +64,11 @@ class LPIPS(nn.Module):
 
     def stages(self, images: Tensor) -> Iterator[Tensor]:
         """Yield the last feature map of each of VGG-16's five stages, before its ReLU."""
-        mean, std = images.new_tensor(IMAGENET)[..., None, None]
+        mean, std = (per_channel(each, images.device).to(images.dtype) for each in IMAGENET)
         x = (((images + 1) / 2 - mean) / std).contiguous(memory_format=torch.channels_last)
         for index, stage in enumerate(_STAGES):
             x = F.max_pool2d(x, 2, ceil_mode=x.shape[2] == 1) if index else x
             for conv in stage:
                 weight, bias = (self.get_buffer(f"features_{conv}_{n}") for n in ("weight", "bias"))
-                x = F.conv2d(x.relu_() if conv else x, weight, bias, padding=1)
+                x = conv3x3(x.relu_() if conv else x, weight, bias)
             yield x

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from leftmod.extras import optional
+from leftmod.models.convolution import fast_convolutions
 from leftmod.settings import SAMPLING_STEPS
 
 # These schedulers add noise as they go, so a latent would not decide its image.
@@ -44,11 +45,17 @@ class Diffusion(nn.Module):
         sampler.set_timesteps(steps)
         x = z.reshape(-1, *self.latent_shape) * sampler.init_noise_sigma
         for time in sampler.timesteps:
-            predicted = self.unet(sampler.scale_model_input(x, time), time).sample
+            predicted = self.predict(sampler.scale_model_input(x, time), time)
             x = sampler.step(predicted.to(x.dtype), time, x).prev_sample
         if self.autoencoder is None:
             return x
-        return self.autoencoder.decode(x / self.autoencoder.config.scaling_factor).sample
+        with fast_convolutions(x):
+            return self.autoencoder.decode(x / self.autoencoder.config.scaling_factor).sample
+
+    def predict(self, noisy: Tensor, times: Tensor) -> Tensor:
+        """Run the UNet once."""
+        with fast_convolutions(noisy):
+            return self.unet(noisy.contiguous(memory_format=torch.channels_last), times).sample
 
     def sampler(self) -> Any:
         """Return a fresh copy of the scheduler, or DDIM in place of one that does not suit."""
@@ -66,7 +73,8 @@ class Diffusion(nn.Module):
             images = images.mean(1, keepdim=True)
         if self.autoencoder is None:
             return images
-        encoded = self.autoencoder.encode(images)
+        with fast_convolutions(images):
+            encoded = self.autoencoder.encode(images)
         latents = encoded.latents if "latents" in encoded else encoded.latent_dist.mode()
         return latents * self.autoencoder.config.scaling_factor
 

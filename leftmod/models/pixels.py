@@ -4,6 +4,9 @@ A network that was trained on (pixel - mean) / std, for pixels in [0, 1], says s
 `pixel_scale = (mean, std)`. Each is a number, or one for each channel.
 """
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,9 +25,17 @@ def to_native(network: nn.Module, images: Tensor) -> Tensor:
     return (images - scale[0]) / scale[1] if scale else images
 
 
+def per_channel(values: Any, device: torch.device) -> Tensor:
+    """Return [1 or 3, 1, 1], made on the device, since the host would wait for a copy."""
+    if isinstance(values, Tensor):
+        return values.to(device).view(-1, 1, 1)
+    numbers = np.ravel(values).tolist()
+    return torch.stack([torch.full((1, 1), float(each), device=device) for each in numbers])
+
+
 def _scale(network: nn.Module, device: torch.device) -> tuple[Tensor, Tensor] | None:
     """Return the standard value of the network's zero, and the length of its unit."""
     if (scale := getattr(network, "pixel_scale", None)) is None:
         return None
-    mean, std = (torch.tensor(each, device=device).view(-1, 1, 1) for each in scale)
+    mean, std = (per_channel(each, device) for each in scale)
     return 2 * mean - 1, 2 * std

@@ -65,7 +65,7 @@ class Denoising(nn.Module):
         ):
             self.register_buffer(name, values, persistent=False)
 
-    def forward(self, unet: nn.Module, clean: Tensor) -> Losses:
+    def forward(self, model: Diffusion, clean: Tensor) -> Losses:
         strata = torch.arange(len(clean), device=clean.device)
         times = torch.searchsorted(
             self.quantiles, (strata + torch.rand_like(strata.float())) / len(clean)
@@ -73,7 +73,7 @@ class Denoising(nn.Module):
         share = self.signal[times, None, None, None]
         a, b, noise = share.sqrt(), (1 - share).sqrt(), torch.randn_like(clean)
         targets = {"epsilon": noise, "sample": clean, "v_prediction": a * noise - b * clean}
-        predicted = unet(a * clean + b * noise, times).sample.float()
+        predicted = model.predict(a * clean + b * noise, times).float()
         errors = F.mse_loss(predicted, targets[self.prediction], reduction="none").mean((1, 2, 3))
         return {"denoising": (errors * self.weights[times]).mean()}
 
@@ -115,13 +115,13 @@ class FewShotDenoising(FewShot):
     @torch.no_grad()
     def _difficulty(self, latents: Tensor) -> float:
         """Return the base's loss on some latents, under the same noise at every call."""
-        unet = self.generator.unet
-        with seeded(0, device=unet.device):
-            losses = [self.denoising(unet, x.to(unet.device)) for x in latents[:16].split(4)]
+        device = self.generator.unet.device
+        with seeded(0, device=device):
+            losses = [self.denoising(self.generator, x.to(device)) for x in latents[:16].split(4)]
         return sum(float(each["denoising"]) for each in losses)
 
     def step(self, step: Step) -> None:
-        step.descend(lambda batch: self.denoising(self.generator.unet, *batch), *self.optimizers)
+        step.descend(lambda batch: self.denoising(self.generator, *batch), *self.optimizers)
 
     def samples(self) -> dict[str, Tensor]:
         return {"seeds 0 to 4": generate(self.generator, range(5), steps=10)}
@@ -147,7 +147,7 @@ class DenoisingFromScratch(Recipe):
     def step(self, step: Step) -> None:
         def losses(batch: list[Tensor]) -> Losses:
             clean = batch[0] if self.model.autoencoder else to_float(batch[0])
-            return self.denoising(self.model.unet, clean)
+            return self.denoising(self.model, clean)
 
         step.descend(losses, *self.optimizers)
 

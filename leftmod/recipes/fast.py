@@ -90,21 +90,23 @@ class Fast(FewShot):
         self.optimizers = [gan.adam(adapter, rate, momentum=momentum), gan.adam(judge, TRUNK_RATE)]
 
     def step(self, step: Step) -> None:
-        step.descend(lambda batch: self.losses(self.prepared(batch), step.index), *self.optimizers)
+        adapter, judge = self.optimizers
+        step.play(lambda batch: self.losses(self.prepared(batch), step.index), [judge], [adapter])
 
-    def losses(self, real: Tensor, index: int) -> Losses:
+    def losses(self, real: Tensor, index: int) -> tuple[Losses, Losses]:
+        """Return the discriminator's losses and the adapter's."""
         z, guides = self.survey.draw(len(real))
         twin_styles, shots = self.twins.draw(max(1, len(z) // 2))
         fake, drawn = self.view.draw(torch.cat([self.view.styles(z), twin_styles])).split(len(z))
 
-        losses = gan.both_losses(self.patches, self.patches, real, fake)
-        losses["twins"] = self.weights["twins"] * self.twins.loss(drawn, shots)
-        losses["lines"] = self.weights["lines"] * line_loss(fake, guides)
+        judge, adapter = gan.both_losses(self.patches, real, fake)
+        adapter["twins"] = self.weights["twins"] * self.twins.loss(drawn, shots)
+        adapter["lines"] = self.weights["lines"] * line_loss(fake, guides)
         if weight := self.weights["palette"]:
-            losses["palette"] = weight * palette_loss(fake, self.survey.shots)
+            adapter["palette"] = weight * palette_loss(fake, self.survey.shots)
         if index % gan.R1_EVERY == 0:
-            losses["r1"] = R1_WEIGHT * gan.R1_EVERY * gan.r1_penalty(self.patches, real)
-        return losses
+            judge["r1"] = R1_WEIGHT * gan.R1_EVERY * gan.r1_penalty(self.patches, real)
+        return judge, adapter
 
     def averaged(self) -> list[Tensor]:
         return [p for p in self.generator.parameters() if p.requires_grad]

@@ -68,15 +68,15 @@ class FromScratch(Recipe):
         ]
 
     def step(self, step: Step) -> None:
-        def losses(batch: list[Tensor]) -> Losses:
+        def losses(batch: list[Tensor]) -> tuple[Losses, Losses]:
             real = to_float(batch[0])
             fake, extra = self.draw(real, *batch[1:])
+            judge, generator = gan.both_losses(self.judge, real, fake)
             if step.index % gan.R1_EVERY == 0:
-                penalty = gan.r1_penalty(self.judge, real)
-                extra["r1"] = gan.R1_EVERY * self.r1_weight * penalty
-            return gan.both_losses(self.judge, self.discriminator, real, fake) | extra
+                judge["r1"] = gan.R1_EVERY * self.r1_weight * gan.r1_penalty(self.judge, real)
+            return judge, generator | extra
 
-        step.descend(losses, *self.optimizers)
+        step.play(losses, self.optimizers[1:], self.optimizers[:1])
 
     def judge(self, images: Tensor) -> Tensor:
         return self.discriminator(to_native(self.discriminator, images))

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from leftmod.models.view import GeneratorView
-from leftmod.modes import frozen
 from leftmod.training import Losses
 
 R1_EVERY = 16
@@ -34,11 +33,10 @@ def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
     return F.softplus(-real_logits.float()).mean() + F.softplus(fake_logits.float()).mean()
 
 
-def both_losses(judge: Judge, network: nn.Module, real: Tensor, fake: Tensor) -> Losses:
-    """Return the two players' losses from one generator pass. Each reaches its own player alone."""
-    with frozen(network):
-        generator = generator_loss(judge(fake))
-    return {"g": generator, "d": discriminator_loss(judge(real), judge(fake.detach()))}
+def both_losses(judge: Judge, real: Tensor, fake: Tensor) -> tuple[Losses, Losses]:
+    """Return the discriminator's losses and the generator's, for `Step.play`."""
+    verdicts = judge(fake)
+    return {"d": discriminator_loss(judge(real), verdicts)}, {"g": generator_loss(verdicts)}
 
 
 def r1_penalty(judge: Judge, real: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from leftmod.devices import computing_in, fastest_dtype
 from leftmod.grids import grid
+from leftmod.memory import reusing_memory
 from leftmod.settings import RunSettings
 from leftmod.training.average import MovingAverage
 from leftmod.training.checkpoint import Checkpoint
@@ -27,6 +28,7 @@ LOG_EVERY = 20  # Reading a loss makes the host wait for the device, so it is no
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+@reusing_memory()
 def fit(
     recipe: Recipe,
     data: Dataset[Any],
@@ -67,7 +69,7 @@ def fit(
     elif accelerator.is_main_process:
         tqdm.write(f"Resuming {folder} from step {first} of {steps}.", file=sys.stderr)
 
-    loader = iter(_loader(data, settings, shares, first, workers))
+    loader = _parts(data, settings, shares, first, workers, device)
     accelerator.init_trackers("tensorboard")
     hidden = None if accelerator.is_main_process else True  # None shows it on a terminal only.
     try:
@@ -76,10 +78,7 @@ def fit(
                 for group, rate in zip(_groups(recipe), rates, strict=True):
                     group["lr"] = rate * recipe.pace(index / steps)
                 with seeded(settings.seed, index, accelerator.process_index, device=device):
-                    passes = [
-                        (send_to_device(next(loader), device), len(part) / settings.batch_size)
-                        for part in shares
-                    ]
+                    passes = [(next(loader), len(part) / settings.batch_size) for part in shares]
                     step = Step(index, index / steps, passes, accelerator, dtype, scaler)
                     recipe.step(step)
                 done = index + 1
@@ -133,9 +132,15 @@ def _shares(settings: RunSettings, accelerator: Accelerator) -> list[range]:
     ]
 
 
-def _loader(
-    data: Any, settings: RunSettings, shares: list[range], first: int, workers: int
-) -> DataLoader[Any]:
+def _parts(
+    data: Any,
+    settings: RunSettings,
+    shares: list[range],
+    first: int,
+    workers: int,
+    device: torch.device,
+) -> Iterator[Any]:
+    """Return this process's parts of each batch. A GPU gets them without the host's waiting."""
     size = len(data) if isinstance(data, Sized) else None
 
     def parts() -> Iterator[list[int]]:
@@ -143,7 +148,15 @@ def _loader(
             for positions in shares:
                 yield [batch[position] for position in positions]
 
-    return DataLoader(data, batch_sampler=parts(), generator=torch.Generator(), num_workers=workers)
+    pinned = device.type == "cuda"
+    loader = DataLoader(
+        data,
+        batch_sampler=parts(),
+        generator=torch.Generator(),
+        num_workers=workers,
+        pin_memory=pinned,
+    )
+    return (send_to_device(part, device, non_blocking=pinned) for part in loader)
 
 
 def _checked_losses(step: Step, checkpoint: Checkpoint) -> dict[str, float]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.convolution import conv3x3
+from leftmod.models.convolution import conv3x3, conv_up
 from leftmod.models.stylegan2.layers import (
     ACTIVATION_GAIN,
     EPSILON,
@@ -19,7 +19,7 @@ from leftmod.models.stylegan2.layers import (
     clamped,
     normal,
 )
-from leftmod.models.stylegan2.resample import blur, channels_last, conv_up, upsample
+from leftmod.models.stylegan2.resample import blur, channels_last, upsample
 from leftmod.models.stylegan2.styled import StyledGenerator
 
 # On a CPU, small feature maps go fastest as a batch, and maps of this size one image at a time.

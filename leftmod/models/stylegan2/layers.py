@@ -88,8 +88,8 @@ class Conv(nn.Module):
         elif self.down:
             x, stride, padding = blur(x, padding=2), 2, 0
         bias = None if self.bias is None else self.bias * ACTIVATION_GAIN
-        if self.kernel == 3 and not self.down:
-            x = conv3x3(x, self.weight * self.gain, bias)
+        if self.kernel == 3:
+            x = conv3x3(x, self.weight * self.gain, bias, padding, stride)
         else:
             x = F.conv2d(x, self.weight * self.gain, bias, stride, padding)
         return x if bias is None else clamped(F.leaky_relu_(x, SLOPE), self.clamp)

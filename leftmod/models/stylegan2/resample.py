@@ -1,6 +1,5 @@
 """Changing a feature map's size. StyleGAN2's [1, 3, 3, 1] filter is a depthwise convolution."""
 
-from itertools import product
 from typing import Any
 
 import torch
@@ -16,20 +15,6 @@ def blur(x: Tensor, padding: int, stride: int = 1) -> Tensor:
 def upsample(x: Tensor) -> Tensor:
     """Double the size of [batch, channels, h, w]."""
     return _Filter.apply(4 * x, 1, 2, True)
-
-
-def conv_up(x: Tensor, weight: Tensor) -> Tensor:
-    """A transposed convolution of stride 2, by a weight [out, in, 3, 3]: h pixels -> 2h + 1."""
-    if not x.is_cpu or x.shape[2] < 128 or torch.compiler.is_exporting():
-        return F.conv_transpose2d(x, weight.transpose(0, 1), stride=2)
-    # On large maps the CPU's transposed kernel runs at half speed. Even and odd rows and columns
-    # each meet only some of the taps, so four small ordinary convolutions give the same result.
-    height, width = (2 * side + 1 for side in x.shape[2:])
-    result = x.new_empty(x.shape[0], height, width, len(weight)).permute(0, 3, 1, 2)
-    for row, column in product(range(2), repeat=2):
-        taps = weight[:, :, row::2, column::2].flip(2, 3)
-        result[:, :, row::2, column::2] = F.conv2d(x, taps, padding=(1 - row, 1 - column))
-    return result
 
 
 class _Filter(torch.autograd.Function):

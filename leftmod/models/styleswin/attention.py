@@ -1,13 +1,17 @@
 """Double attention: half the heads attend within windows, and half within shifted windows."""
 
+from collections.abc import Callable
+
 import einops
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod.models.stylegan2.layers import normal
+from leftmod.models.styleswin.pieces import pieces
 
 APART = -100.0  # Added to the logit of two tokens that share a window only by wrapping around.
+Layer = Callable[[Tensor], Tensor]
 
 
 class WindowAttention(nn.Module):
@@ -18,29 +22,39 @@ class WindowAttention(nn.Module):
         self.heads, self.window, self.shift = heads, window, shift
         self.position_bias = nn.Parameter(normal((2 * window - 1) ** 2, heads, std=0.02))
 
-    def forward(self, qkv: Tensor) -> Tensor:
-        """[batch, h, w, 3, channels] -> [batch, h, w, channels]"""
-        window, count = self.window, qkv.shape[1] // self.window
-        if self.shift:
-            qkv = qkv.roll((-self.shift, -self.shift), (1, 2))
-        sizes = {"r": count, "c": count, "y": window, "head": self.heads}
-        q, k, v = einops.rearrange(
-            qkv, "b (r y) (c x) part (head d) -> part b (r c head) (y x) d", **sizes
-        ).unbind()
-        mixed = F.scaled_dot_product_attention(q, k, v, self._bias(count).to(q.dtype))
-        x = einops.rearrange(mixed, "b (r c head) (y x) d -> b (r y) (c x) (head d)", **sizes)
-        return x.roll((self.shift, self.shift), (1, 2)) if self.shift else x
+    def forward(self, x: Tensor, side: int, norm: Layer, to_qkv: Layer) -> Tensor:
+        """Tokens [batch, side * side, channels] -> the same, with this half's channels."""
+        size, (order, regions) = self.window**2, self._windows(side)
+        bias, mixed = self._position_bias(), []
+        for piece in pieces(x, multiple=size):
+            q, k, v = einops.rearrange(
+                to_qkv(norm(x.index_select(1, order[piece]))),
+                "b (window token) (part head d) -> part b (window head) token d",
+                **{"token": size, "part": 3, "head": self.heads},
+            ).unbind()
+            region = regions[piece].view(-1, 1, size, 1)
+            mask = (bias + APART * (region != region.mT)).flatten(0, 1)[None]
+            mixed.append(
+                einops.rearrange(
+                    F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype)),
+                    "b (window head) token d -> b (window token) (head d)",
+                    head=self.heads,
+                )
+            )
+        return torch.cat(mixed, dim=1).index_select(1, order.argsort())
 
-    def _bias(self, count: int) -> Tensor:
-        """Return what is added to the logits: [1, windows * heads, tokens, tokens]."""
-        window, device = self.window, self.position_bias.device
-        line = torch.arange(window, device=device)
-        place = (line[:, None] * (2 * window - 1) + line).flatten()
-        bias = self.position_bias.T[:, place[:, None] - place + place[-1]]
-
-        wrapped = torch.arange(count * window, device=device) >= count * window - self.shift
-        part = einops.rearrange(
-            2 * wrapped.long()[:, None] + wrapped, "(r y) (c x) -> (r c) (y x)", r=count, c=count
+    def _windows(self, side: int) -> tuple[Tensor, Tensor]:
+        """List the tokens window by window, and for each, which ways it has wrapped around."""
+        line = torch.arange(self.shift, side + self.shift, device=self.position_bias.device)
+        places, wrapped = line % side, line // side
+        order, regions = (
+            einops.rearrange(grid, "(r y) (c x) -> (r c y x)", y=self.window, x=self.window)
+            for grid in (side * places[:, None] + places, 2 * wrapped[:, None] + wrapped)
         )
-        apart = part[:, None, :, None] != part[:, None, None, :]
-        return (bias + APART * apart).flatten(0, 1)[None]
+        return order, regions
+
+    def _position_bias(self) -> Tensor:
+        """Return what is added to every window's logits: [heads, tokens, tokens]."""
+        line = torch.arange(self.window, device=self.position_bias.device)
+        place = (line[:, None] * (2 * self.window - 1) + line).flatten()
+        return self.position_bias.T[:, place[:, None] - place + place[-1:]]

@@ -5,7 +5,10 @@ serve both. The reader rescales the official weights to suit.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +19,7 @@ from leftmod.models.stylegan2.layers import Dense, Mapping, normal
 from leftmod.models.stylegan2.resample import upsample
 from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.models.styleswin.attention import WindowAttention
+from leftmod.models.styleswin.pieces import pieces, tokenwise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +40,14 @@ class AdaIN(nn.Module):
         super().__init__()
         self.affine = Dense(w_dim, 2 * channels)
 
-    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+    def forward(self, x: Tensor, w: Tensor) -> Callable[[Tensor], Tensor]:
+        """Measure tokens [batch, count, channels], and return what to do to any of them."""
         with torch.autocast(w.device.type, enabled=False):
-            scale, shift = self.affine(w)[:, None, None].chunk(2, dim=3)
-        centred = x - x.mean((1, 2), keepdim=True)
-        variance = centred.square().mean((1, 2), keepdim=True)
-        return torch.addcmul(shift, centred, scale * (variance + 1e-5).rsqrt())
+            scale, shift = self.affine(w)[:, None].chunk(2, dim=2)
+        mean = x.mean(1, keepdim=True)
+        squares = sum((x[:, piece] - mean).square().sum(1, keepdim=True) for piece in pieces(x))
+        scale = scale * torch.rsqrt(squares / x.shape[1] + 1e-5)  # type: ignore[arg-type]
+        return lambda tokens: torch.addcmul(shift, tokens - mean, scale)
 
 
 class Block(nn.Module):
@@ -60,10 +66,16 @@ class Block(nn.Module):
         self.fc2 = Dense(config.mlp_ratio * width, width)
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
-        parts = self.qkv(self.norm1(x, w)).unflatten(3, (3, 2, -1)).unbind(4)
-        mixed = [attend(part) for attend, part in zip(self.halves, parts, strict=True)]
-        x = x + self.proj(torch.cat(mixed, dim=3))
-        return x + self.fc2(F.gelu(self.fc1(self.norm2(x, w))))
+        tokens = x.flatten(1, 2)
+        norm, mixed = self.norm1(tokens, w), []
+        weights = (self.qkv.weight * self.qkv.gain).unflatten(0, (3, 2, -1)).unbind(1)
+        biases = cast(Tensor, self.qkv.bias).view(3, 2, -1).unbind(1)
+        for attend, weight, bias in zip(self.halves, weights, biases, strict=True):
+            linear = partial(F.linear, weight=weight.flatten(0, 1), bias=bias.flatten())
+            mixed.append(attend(tokens, x.shape[1], norm, linear))
+        tokens = tokenwise(lambda t, *halves: t + self.proj(torch.cat(halves, 2)), tokens, *mixed)
+        norm = self.norm2(tokens, w)
+        return tokenwise(lambda t: t + self.fc2(F.gelu(self.fc1(norm(t)))), tokens).view(x.shape)
 
 
 class Grow(nn.Module):
@@ -77,7 +89,10 @@ class Grow(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         larger = F.interpolate(x.permute(0, 3, 1, 2), scale_factor=2, mode="bilinear")
-        x = self.reduction(self.norm(larger.permute(0, 2, 3, 1)))
+        x = tokenwise(
+            lambda t: self.reduction(self.norm(t)), larger.permute(0, 2, 3, 1).flatten(1, 2)
+        )
+        x = x.unflatten(1, larger.shape[2:])
         return x + self.alpha * position_code(x.shape[1], x.shape[3], x.device).to(self.alpha)
 
 
