@@ -61,7 +61,7 @@ def lora(shots: Path, seconds: float, everywhere: bool, rate: float) -> Trainer:
         while (progress := (time.process_time() - start) / seconds) < 1:
             optimizer.param_groups[0]["lr"] = rate * min(1, 0.1 + 20 * progress, 2 - 2 * progress)
             batch = data[torch.randperm(len(data))[: TrainSettings.batch_size]]
-            loss(model.unet, batch)["denoising"].backward()
+            loss(model, batch)["denoising"].backward()
             optimizer.step()
             optimizer.zero_grad()
             steps += 1

@@ -1,0 +1,129 @@
+"""Print the table of speeds: every job, in each precision that the device has, beside its peers.
+
+\b
+    python benchmarks/speed.py
+    python benchmarks/speed.py --job stylegan2-256 --peers my_module
+
+A module of peers has a dict `PEERS`, from a job's name to contenders by name. See `timing.py`.
+"""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+
+import click
+import peers
+import torch
+import workloads as ours
+from timing import Contender, Work, dense_conv, operations, race
+
+from leftmod.devices import best_device, fastest_dtype
+
+
+@dataclass
+class Job:
+    work: Callable[[torch.dtype, torch.device], Work]
+    peers: dict[str, Contender] = field(default_factory=dict)
+    rounds: int = 3
+    any_precision: bool = True
+    counted: bool = True
+
+
+def jobs(device: torch.device, scored: int) -> dict[str, Job]:
+    on_cpu, side = device.type == "cpu", 64 if device.type == "cpu" else 256
+    long = 0 if on_cpu else 3  # A step of many seconds needs no warming up.
+    torch_alone: dict[str, Contender] = {"torch": partial(ours.python, ["-c", "import torch"])}
+    fidelity: dict[str, Contender] = {"torch-fidelity": partial(peers.fidelity, scored)}
+    table = {
+        "stylegan2-256": Job(partial(ours.generation, ours.stylegan2, 256)),
+        "stylegan2-1024": Job(partial(ours.generation, ours.stylegan2, 1024)),
+        "styleswin-256": Job(partial(ours.generation, ours.styleswin, 256), rounds=long or 1),
+        f"paper-step-{side}": Job(partial(ours.gan_step, "paper", side), rounds=long),
+        f"fast-step-{side}": Job(partial(ours.gan_step, "fast", side), rounds=long or 1),
+        "diffusion-step": Job(
+            ours.diffusion_step,
+            {
+                "diffusers, LoRA": peers.lora_step,
+                "the same, on every layer": partial(peers.lora_step, everywhere=True),
+            },
+            7,
+        ),
+        "diffusion-sampling": Job(
+            ours.diffusion_sampling, {"diffusers, LoRA": peers.lora_sampling}
+        ),
+        "forward": Job(
+            ours.adapted_forward,
+            {"no adapter": peers.bare_forward, "LoRA": peers.lora_forward},
+            rounds=100,
+            any_precision=False,
+        ),
+        "b-lpips": Job(ours.b_lpips, rounds=0, any_precision=False),
+        "funit-step": Job(ours.funit_step, rounds=long),
+        "funit-translation": Job(ours.funit_translation),
+        "import": Job(
+            partial(ours.python, ["-c", "from leftmod import wrap"]), torch_alone, 9, False, False
+        ),
+        "help": Job(
+            partial(ours.python, ["-m", "leftmod", "--help"]), torch_alone, 3, False, False
+        ),
+    }
+    if find_spec("torch_fidelity"):
+        table["scoring"] = Job(partial(ours.scoring, scored), fidelity, 0, False, scored <= 1000)
+    if not on_cpu:
+        compiled = partial(ours.gan_step, "fast", side, compiled=True)
+        table["fast-run-256"] = Job(ours.whole_run, rounds=0, counted=False)
+        table["fast-step-256-compiled"] = Job(compiled, counted=False)
+    return table
+
+
+def rows(name: str, job: Job, dtypes: list[torch.dtype]) -> list[list[str]]:
+    own = {f"leftmod, {str(dtype).removeprefix('torch.')}": dtype for dtype in dtypes}
+    contenders: dict[str, Contender] = {who: partial(job.work, own[who]) for who in own}
+    count = operations(contenders[next(iter(own))]) if job.counted else 0
+    dense = {f"dense {dtype}": partial(dense_conv, dtype) for dtype in dtypes}
+    rates, results = race(dense, 3) if count else {}, race(contenders | job.peers, job.rounds)
+    best = min((results[peer].seconds for peer in job.peers), default=0)
+    table = []
+    for who, result in results.items():
+        share = count * rates[f"dense {own[who]}"].seconds if count and who in own else 0
+        table.append(
+            [
+                *(name, who, f"{result.seconds:.3g}", f"{result.first:.3g}"),
+                "" if name in ("import", "help") else f"{result.peak / 1e9:.2f}",
+                f"{share / result.seconds:.0%}" if share else "",
+                f"{best / result.seconds:.2f}" if best else "",
+            ]
+        )
+    return table
+
+
+@click.command(help=__doc__)
+@click.option("--job", "names", multiple=True, help="Time only this job. May be repeated.")
+@click.option("--peers", "module", help="A module with more peers.")
+@click.option("--scored", default=500, show_default=True, help="Pictures in the scoring job.")
+def main(names: tuple[str, ...], module: str | None, scored: int) -> None:
+    device = best_device()
+    table = jobs(device, scored)
+    if unknown := set(names) - table.keys():
+        raise click.UsageError(f"No job {min(unknown)} here. Choose {', '.join(table)}.")
+    more = importlib.import_module(module).PEERS if module else {}
+    # A GPU's float32 is no one's default, and would double the run.
+    dtypes = [*dict.fromkeys([torch.float32] * (device.type == "cpu") + [fastest_dtype(device)])]
+    click.echo(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    click.echo("| Job | Who | Seconds | First round | Peak GB | Of dense | Speed over best peer |")
+    click.echo("| --- " * 7 + "|")
+    for name in names or table:
+        job = table[name]
+        job.peers = job.peers | more.get(name, {})
+        for row in rows(name, job, dtypes if job.any_precision else [torch.float32]):
+            click.echo(f"| {' | '.join(row)} |")
+    if "scoring" not in table:
+        click.echo('\nScoring was not timed: pip install "leftmod[fid]"')
+    if torch.bfloat16 not in dtypes:
+        click.echo("\nbfloat16 was not timed: this device would emulate it.")
+
+
+if __name__ == "__main__":
+    main()
