@@ -1,4 +1,7 @@
-"""The peers that pip installs, called as their own documentation and examples call them."""
+"""The peers that pip installs, called as their own documentation and examples call them.
+
+The diffusion peers compute in the fastest precision that the device has.
+"""
 
 from functools import partial
 from typing import Any
@@ -8,6 +11,8 @@ import workloads
 from timing import Work
 from torch import nn
 from torch.nn import functional as F
+
+from leftmod.devices import computing_in, fastest_dtype
 
 
 def with_lora(unet: Any, everywhere: bool = False) -> Any:
@@ -38,7 +43,7 @@ def lora_step(device: torch.device, everywhere: bool = False) -> Work:
 
     def step() -> None:
         noise, times = torch.randn_like(clean), torch.randint(1000, (len(clean),), device=device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with computing_in(fastest_dtype(device), device):
             predicted = unet(pipeline.scheduler.add_noise(clean, noise, times), times).sample
         F.mse_loss(predicted.float(), noise).backward()
         torch.nn.utils.clip_grad_norm_(factors, 1.0)
@@ -50,9 +55,11 @@ def lora_step(device: torch.device, everywhere: bool = False) -> Work:
 
 def lora_sampling(device: torch.device) -> Work:
     pipeline, count = ddpm(device), 8 if device.type == "cpu" else 256
-    with_lora(pipeline.unet)
+    for layer in with_lora(pipeline.unet).modules():  # As `fuse_lora` does.
+        if hasattr(layer, "merge"):
+            layer.merge()
     sample = partial(pipeline, count, num_inference_steps=workloads.SAMPLING_STEPS)
-    return [(1 / count, torch.autocast(device.type, enabled=device.type == "cuda")(sample))]
+    return [(1 / count, computing_in(fastest_dtype(device), device)(sample))]
 
 
 def bare_forward(device: torch.device) -> Work:

@@ -8,6 +8,7 @@ A module of peers has a dict `PEERS`, from a job's name to contenders by name. S
 """
 
 import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -114,15 +115,21 @@ def main(names: tuple[str, ...], module: str | None, scored: int) -> None:
     click.echo(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     click.echo("| Job | Who | Seconds | First round | Peak GB | Of dense | Speed over best peer |")
     click.echo("| --- " * 7 + "|")
+    failed = False
     for name in names or table:
         job = table[name]
         job.peers = job.peers | more.get(name, {})
-        for row in rows(name, job, dtypes if job.any_precision else [torch.float32]):
-            click.echo(f"| {' | '.join(row)} |")
+        try:
+            for row in rows(name, job, dtypes if job.any_precision else [torch.float32]):
+                click.echo(f"| {' | '.join(row)} |")
+        except (OSError, ImportError, RuntimeError) as error:  # Such as a download, when offline.
+            click.echo(f"| {name} | Failed: {str(error).splitlines()[0]} |")
+            failed = True
     if "scoring" not in table:
         click.echo('\nScoring was not timed: pip install "leftmod[fid]"')
     if torch.bfloat16 not in dtypes:
         click.echo("\nbfloat16 was not timed: this device would emulate it.")
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -108,7 +108,8 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs := kwargs or {}))
-        if formula := flop_registry.get(op.overloadpacket):
+        twin = getattr(torch.ops.aten, op.overloadpacket.__name__.replace("_for_cpu", ""), None)
+        if formula := flop_registry.get(twin):
             self.count += formula(*args, **kwargs, out_val=result)
         return result
 

@@ -100,7 +100,7 @@ def forward(unet: nn.Module, device: torch.device) -> Work:
 
 
 def adapted_forward(dtype: torch.dtype, device: torch.device) -> Work:
-    return forward(leftmod.wrap(leftmod.load_generator(DDPM)).unet, device)
+    return forward(leftmod.wrap(leftmod.load_generator(DDPM)).unet.requires_grad_(False), device)
 
 
 def b_lpips(dtype: torch.dtype, device: torch.device) -> Work:
@@ -202,7 +202,7 @@ def _steps(recipe: Recipe, batch: Any, dtype: torch.dtype, shares: dict[int, flo
     average, scaler = MovingAverage(recipe.averaged()), GradScaler(enabled=False)
 
     def step(index: int) -> None:
-        recipe.step(Step(index, 0.0, [(batch, 1.0)], accelerator, dtype, scaler))
+        recipe.step(Step(index, [(batch, 1.0)], accelerator, dtype, scaler))
         average.update(recipe.half_life(1))
 
     return [(share, partial(step, index)) for index, share in shares.items()]

@@ -5,7 +5,7 @@ A model's adapters live in its layers alone, so they follow it through copies, p
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import TypeVar
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from leftmod.freezing import freeze, thaw
 from leftmod.injection import attach, detach, switches_of
+from leftmod.modes import frozen
 from leftmod.modulators import Design, Modulator, Notes
 from leftmod.switch import Switch
 from leftmod.targets import Patterns, Target, find_targets
@@ -138,6 +139,17 @@ def activating(model: nn.Module, task: Blend, resolutions: Resolutions = None) -
     finally:
         for switch in _switches(model):
             switch.activate(blends.get(switch, {}))
+
+
+@contextmanager
+def not_training(model: nn.Module) -> Iterator[None]:
+    """Let a GPU reuse the weights of a trainable task too, inside the block."""
+    with ExitStack() as stack:
+        for switch in _switches(model):
+            if any(p.requires_grad and not p.is_cpu for p in switch.parameters()):
+                switch.forget()
+                stack.enter_context(frozen(switch))
+        yield
 
 
 def list_adapters(model: nn.Module) -> list[str]:

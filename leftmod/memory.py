@@ -1,10 +1,12 @@
 """Reusing freed memory during a job.
 
 glibc hands every large block back to the system, which must then map and clear each page again
-for the next tensor. On a CPU that takes up to a third of a job's time.
+for the next tensor. On a CPU that takes up to a third of a job's time. Settings that the user has
+made in the environment are left alone.
 """
 
 import ctypes
+import os
 import platform
 import threading
 from collections.abc import Iterator
@@ -14,7 +16,10 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h.
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 # Where glibc's own adjustment of the thresholds ends, in a process that has run a network.
 _USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
-_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TUNED = any(
+    name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUNABLES")) for name in os.environ
+)
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not _TUNED else None
 _outermost = threading.Lock()
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from leftmod.adapters import not_training
 from leftmod.devices import computing_in, fastest_dtype
 from leftmod.memory import reusing_memory
 from leftmod.models.stylegan2 import Generator as StyleGAN2
@@ -67,7 +68,7 @@ def generate_batches(
     options = {name: value for name, value in options.items() if value is not None}
     for name in options:
         view.require(name)
-    with evaluating(generator), reusing_memory():
+    with evaluating(generator), not_training(generator), reusing_memory():
         for start in range(0, len(seeds), batch_size):
             batch = slice(start, start + batch_size)
             if labels is not None:

@@ -46,6 +46,10 @@ class Switch(nn.Module):
         weights = list(self.blend.values())
         with torch.inference_mode(False):
             self.strengths = None if weights in ([], [1]) else torch.tensor(weights, device="cpu")
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop the result that is kept for reuse."""
         _results.pop(self, None)
 
     def modulator(self, task: str) -> Modulator:
@@ -73,7 +77,7 @@ class Switch(nn.Module):
         for each in modulators:
             sources += *each._parameters.values(), each._buffers["unit"]  # type: ignore[union-attr, arg-type]
         if not _may_reuse(sources):
-            _results.pop(self, None)
+            self.forget()
             self._refuse_unsynchronised()
             return self._compute(base)
         last = _results.get(self, _NOTHING).get(base.untyped_storage())
@@ -105,7 +109,7 @@ class Switch(nn.Module):
             result = fn(tensor)
             return tensor.to(result.device) if result.dtype.itemsize < 4 else result
 
-        _results.pop(self, None)
+        self.forget()
         for entry in self.tasks.values():
             if isinstance(entry, Packed):
                 entry.values = convert(entry.values)

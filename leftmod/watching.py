@@ -1,4 +1,4 @@
-"""Telling whether tensors have been written to, however it was done.
+"""Telling whether tensors have been written to through torch or NumPy.
 
 A tensor's version counter misses `.data` and fused optimisers. Copy-on-write misses neither: any
 writer must first clear that mark from the memory. With no copy left, clearing it moves nothing.
@@ -30,9 +30,12 @@ def watch(tensors: Sequence[Tensor]) -> list[Any] | None:
             return None
         with _marking:
             if not _is_marked(tensor) or memory not in _markings:
-                lazy_copy(tensor.detach())
+                try:
+                    lazy_copy(tensor.detach())
+                except RuntimeError:  # Its allocator cannot be marked, as that of pinned memory.
+                    return None
                 _markings[memory] = object()
-    return state(tensors)
+    return seen if all(seen := state(tensors)) else None
 
 
 def state(tensors: Sequence[Tensor]) -> list[Any]:
@@ -47,5 +50,6 @@ def take_from_file(parameter: Tensor) -> None:
     """Read in a parameter that is mapped from a file, as safetensors leaves it, to be watchable."""
     if type(parameter) is nn.Parameter and parameter.is_cpu:
         memory = parameter.untyped_storage()
-        if not memory.resizable() and not memory.is_shared():
-            parameter.data = parameter.data.clone()
+        if not memory.resizable() and not (memory.is_shared() or parameter.is_pinned()):
+            with torch.inference_mode(parameter.is_inference()):
+                parameter.data = parameter.data.clone()

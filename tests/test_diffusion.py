@@ -1,3 +1,4 @@
+import copy
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -186,3 +187,15 @@ def test_shots_are_mirrored_unless_the_base_faces_one_way(bias, flip, count, mon
     )
     model = leftmod.wrap(Diffusion(tiny_unet(), diffusers.DDPMScheduler()))
     assert len(FewShotDenoising(model, shots, TrainSettings(flip=flip)).data) == count
+
+
+def test_a_wide_unet_trains_with_gradient_checkpointing():
+    shape = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = diffusers.UNet2DModel(16, block_out_channels=[96], layers_per_block=1, **shape)
+    gradients = []
+    for _ in range(2):
+        model = leftmod.wrap(Diffusion(copy.deepcopy(unet), diffusers.DDIMScheduler()))
+        model.predict(torch.ones(4, 3, 16, 16), torch.tensor(5)).square().mean().backward()
+        gradients.append(model.unet.conv_in.weight_left.active[0].m_out.grad)
+        unet.enable_gradient_checkpointing()
+    torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-5)

@@ -117,7 +117,9 @@ def test_weights_mapped_from_a_file_are_reused_and_a_result_goes_with_its_base(c
     layer = nn.Conv2d(4, 4, 3)
     safetensors.torch.save_file(layer.state_dict(), "layer")
     layer.load_state_dict(safetensors.torch.load_file("layer"), assign=True)
-    model = adapted(layer)
+    with torch.inference_mode():
+        model = leftmod.wrap(nn.Sequential(layer))
+    assert not base(model).is_inference()
     assert model[0].weight.equal(model[0].weight) and len(computed) == 1
     result = weakref.ref(next(iter(switch._results[layer.weight_left].values()))[0])
     base(model).data = torch.empty(0)

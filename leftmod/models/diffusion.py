@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -54,7 +55,8 @@ class Diffusion(nn.Module):
 
     def predict(self, noisy: Tensor, times: Tensor) -> Tensor:
         """Run the UNet once."""
-        with fast_convolutions(noisy):
+        # A checkpointed block is run again outside the context, and must then do the same.
+        with nullcontext() if self.unet.is_gradient_checkpointing else fast_convolutions(noisy):
             return self.unet(noisy.contiguous(memory_format=torch.channels_last), times).sample
 
     def sampler(self) -> Any:

@@ -79,7 +79,7 @@ def fit(
                     group["lr"] = rate * recipe.pace(index / steps)
                 with seeded(settings.seed, index, accelerator.process_index, device=device):
                     passes = [(next(loader), len(part) / settings.batch_size) for part in shares]
-                    step = Step(index, index / steps, passes, accelerator, dtype, scaler)
+                    step = Step(index, passes, accelerator, dtype, scaler)
                     recipe.step(step)
                 done = index + 1
                 average.update(recipe.half_life(done))
@@ -163,8 +163,9 @@ def _checked_losses(step: Step, checkpoint: Checkpoint) -> dict[str, float]:
     """Return the step's losses over all processes, or stop a run that has diverged."""
     values = step.accelerator.reduce(torch.stack(list(step.losses.values())), "sum")
     sums = torch.stack([tensor.sum().float() for tensor in checkpoint.tensors().values()])
-    # In fp16 a loss may overflow now and then: the scaler skips that update.
-    if not (sums.isfinite().all() and (step.scaler.is_enabled() or values.isfinite().all())):
+    # In fp16 a loss may overflow now and then: the scaler skips that update, and halves its scale.
+    forgiven = step.scaler.is_enabled() and step.scaler.get_scale() >= 1
+    if not (sums.isfinite().all() and (forgiven or values.isfinite().all())):
         raise FloatingPointError(
             f"Training diverged: a loss or a weight is not finite at step {step.index + 1}. "
             "Nothing that was saved has changed. "

@@ -23,7 +23,6 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
 @dataclass
 class Step:
     index: int
-    progress: float  # The share of the run that is done.
     passes: list[tuple[Any, float]]  # This process's parts of the batch, each with its share.
     accelerator: Accelerator
     dtype: torch.dtype

@@ -52,12 +52,18 @@ class Dense(nn.Module):
         self.bias_gain = pace * (ACTIVATION_GAIN if activate else 1)
         self.gain = self.bias_gain / math.sqrt(inputs)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, only: Tensor | None = None) -> Tensor:
+        """`only` lists the outputs to compute."""
+
+        def chosen(tensor: Tensor) -> Tensor:
+            return tensor if only is None else tensor.index_select(0, only)
+
+        weight = chosen(self.weight)
         if (bias := self.bias) is None:
-            x = F.linear(x, self.weight * self.gain)
+            x = F.linear(x, weight * self.gain)
         else:
             rows = x.flatten(0, -2)
-            rows = torch.addmm(bias, rows, self.weight.T, beta=self.bias_gain, alpha=self.gain)
+            rows = torch.addmm(chosen(bias), rows, weight.T, beta=self.bias_gain, alpha=self.gain)
             x = rows.view(*x.shape[:-1], -1)
         return F.leaky_relu(x, SLOPE) if self.activate else x
 

@@ -47,5 +47,5 @@ class StyledGenerator(nn.Module):
 
     def set_mean_style(self, mean: Tensor) -> None:
         """Take a checkpoint's own mean style. An adapter then moves it as it moves the estimate."""
-        offset = mean.reshape(1, -1).float() - self.mean_style() + getattr(self, "mean_offset", 0)
+        offset = mean.reshape(1, -1).float() - self.mean_style()
         self.register_buffer("mean_offset", offset, persistent=False)

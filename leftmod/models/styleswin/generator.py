@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -45,8 +44,10 @@ class AdaIN(nn.Module):
         with torch.autocast(w.device.type, enabled=False):
             scale, shift = self.affine(w)[:, None].chunk(2, dim=2)
         mean = x.mean(1, keepdim=True)
-        squares = sum((x[:, piece] - mean).square().sum(1, keepdim=True) for piece in pieces(x))
-        scale = scale * torch.rsqrt(squares / x.shape[1] + 1e-5)  # type: ignore[arg-type]
+        # Means, not sums, which would overflow in half precision.
+        parts = [x[:, piece] for piece in pieces(x)]
+        shares = [(t - mean).square().mean(1, True) * (t.shape[1] / x.shape[1]) for t in parts]
+        scale = scale * (torch.stack(shares).sum(0) + 1e-5).rsqrt()
         return lambda tokens: torch.addcmul(shift, tokens - mean, scale)
 
 
@@ -68,11 +69,9 @@ class Block(nn.Module):
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
         tokens = x.flatten(1, 2)
         norm, mixed = self.norm1(tokens, w), []
-        weights = (self.qkv.weight * self.qkv.gain).unflatten(0, (3, 2, -1)).unbind(1)
-        biases = cast(Tensor, self.qkv.bias).view(3, 2, -1).unbind(1)
-        for attend, weight, bias in zip(self.halves, weights, biases, strict=True):
-            linear = partial(F.linear, weight=weight.flatten(0, 1), bias=bias.flatten())
-            mixed.append(attend(tokens, x.shape[1], norm, linear))
+        rows = torch.arange(3 * x.shape[3], device=x.device).view(3, 2, -1).unbind(1)
+        for attend, own in zip(self.halves, rows, strict=True):
+            mixed.append(attend(tokens, x.shape[1], norm, partial(self.qkv, only=own.flatten())))
         tokens = tokenwise(lambda t, *halves: t + self.proj(torch.cat(halves, 2)), tokens, *mixed)
         norm = self.norm2(tokens, w)
         return tokenwise(lambda t: t + self.fc2(F.gelu(self.fc1(norm(t)))), tokens).view(x.shape)
