@@ -6,11 +6,10 @@ from pathlib import Path
 from funit import official
 from funit.builtin import DEFAULT_MODEL, MODELS
 from funit.networks import Discriminator, Translator
-from leftmod import hub
-from leftmod.base_repos import BaseRepo
 from leftmod.models.readers import folder
 from leftmod.models.readers.source import Source
 from leftmod.models.readers.weights import Network, NoDiscriminatorError
+from leftmod.opening import open_network
 from leftmod.origin import record_origin
 
 ARCHITECTURE = "funit"
@@ -35,18 +34,11 @@ def load_discriminator(
 def _open(
     source: str | Path, read: Callable[[Source], Network], revision: str | None, token: str | None
 ) -> tuple[Network, str]:
-    hub.require_repo_for_revision(source, revision)
-    if hub.names_a_repo(source):
-        repo = BaseRepo(str(source), revision, token)
-        return repo.read(read), f"{repo.repo_id}@{repo.commit}"
-    if source in MODELS:
-        return read(Source(MODELS[str(source)])), str(source)
-    if not (path := Path(source).expanduser()).exists():
-        raise FileNotFoundError(
-            f"There is no translator {str(source)!r}. Pass --model an official gen_*.pt file, the "
-            f"--out folder of `funit train`, a repo on the Hub, or {', '.join(MODELS)}."
-        )
-    return read(Source(path)), str(path.resolve())
+    missing = (
+        f"There is no translator {str(source)!r}. Pass --model an official gen_*.pt file, the "
+        f"--out folder of `funit train`, a repo on the Hub, or {', '.join(MODELS)}."
+    )
+    return open_network(source, read, revision, token, named=MODELS, missing=missing)
 
 
 def _translator(source: Source) -> Translator:

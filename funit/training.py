@@ -13,7 +13,7 @@ from funit.loading import ARCHITECTURE
 from funit.networks import Discriminator, DiscriminatorConfig, Translator, TranslatorConfig
 from funit.recipes import Adversarial, Paired
 from funit.settings import FunitSettings
-from leftmod.model_folders import replace_model, require_no_model
+from leftmod.model_folders import replace_model, require_no_model, training_into
 from leftmod.models.readers.folder import save_base
 from leftmod.origin import record_origin
 from leftmod.training import fit
@@ -60,9 +60,11 @@ def train(
         workers = settings.workers
         if workers is None:
             workers = 0 if state.device.type == "cpu" else GPU_WORKERS
+        stack.enter_context(training_into(out, overwrite))
         fit(recipe, episodes, settings.steps, settings, out / "run", identity, overwrite, workers)
-
-    replace_model(out, lambda: save_base(out, translator, discriminator, identity, ARCHITECTURE))
+        replace_model(
+            out, lambda to: save_base(to, translator, discriminator, identity, ARCHITECTURE)
+        )
     record_origin(translator, str(out.resolve()))
     return translator.eval()
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from leftmod.exporting import export as export
     from leftmod.few_shot import train as train
     from leftmod.images import load_images as load_images
+    from leftmod.interface import playground as playground
     from leftmod.loading import load_discriminator as load_discriminator
     from leftmod.loading import load_generator as load_generator
     from leftmod.merging import merge as merge
@@ -55,6 +56,7 @@ _HOMES = {
     "load_images": "images",
     "merge": "merging",
     "morph": "morphing",
+    "playground": "interface",
     "pretrain": "pretraining",
     "project": "projection",
     "pull": "sharing",

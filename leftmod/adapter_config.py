@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self, get_origin, get_type_hints
 
 from leftmod.files import DamagedError
+from leftmod.limits import MAX_CONFIG_BYTES, require_at_most
 
 CONFIG_NAME = "adapter_config.json"
 WEIGHTS_NAME = "adapter_model.safetensors"
 FORMAT = 2
-MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors.
 
 
 class ForeignAdapterError(ValueError):
@@ -50,10 +50,13 @@ class AdapterConfig:
                 for name, hint in get_type_hints(cls).items():
                     if not isinstance(entries[name], get_origin(hint) or hint):
                         raise TypeError(f"{name} has the wrong type")
+                for sketch in entries["fingerprint"].values():
+                    if len(sketch) != 3 or not all(isinstance(x, int | float) for x in sketch):
+                        raise TypeError("the fingerprint has the wrong type")
                 return cls(**entries)
         except ForeignAdapterError:
             raise
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise DamagedError(
                 f"{path} is damaged, or is not a leftmod adapter's ({error!r}). Copy it again."
             ) from error
@@ -62,10 +65,10 @@ class AdapterConfig:
     @classmethod
     def from_weights(cls, file: BinaryIO, path: Path) -> Self:
         """Read the copy in the header of the safetensors file."""
-        length = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
+        length = min(int.from_bytes(file.read(8), "little"), 2 * MAX_CONFIG_BYTES)
         try:
             text = json.loads(file.read(length))["__metadata__"]["config"]
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise DamagedError(f"{path} is damaged. Copy the adapter again.") from error
         return cls.from_json(text, path)
 
@@ -86,4 +89,5 @@ class AdapterConfig:
                 f"{folder} is not an adapter: pass a folder that holds {CONFIG_NAME} and "
                 f"{WEIGHTS_NAME}. A base is opened with load_generator, or with --base."
             )
+        require_at_most(path, MAX_CONFIG_BYTES)
         return cls.from_json(path.read_bytes(), path)

@@ -17,6 +17,7 @@ from leftmod.adapters import adapted_part, adapter_state_dict, chosen_task, inst
 from leftmod.digest import digest
 from leftmod.files import DamagedError, write_atomically
 from leftmod.fingerprint import Fingerprint, fingerprint, first_difference
+from leftmod.limits import MAX_CHECKPOINT_BYTES, require_at_most
 from leftmod.modulators import Design, Notes
 from leftmod.origin import base_name, base_revision
 from leftmod.targets import Target, find_targets
@@ -56,6 +57,7 @@ class Adapter:
     def read(cls, folder: Path) -> Self:
         configs, path = [AdapterConfig.read_json(folder)], folder / WEIGHTS_NAME
         try:
+            require_at_most(path, MAX_CHECKPOINT_BYTES)
             content = path.read_bytes()  # Once, since another process may replace the file.
             factors = safetensors.torch.load(content)
         except (SafetensorError, OSError) as error:

@@ -49,10 +49,11 @@ def load_adapter(
 
 def _official(path: Path, model: nn.Module, activation: str) -> Adapter:
     from leftmod.models.readers import lfs_gan
-    from leftmod.models.readers.source import Source
+    from leftmod.models.readers.source import Source, reading
 
     if lfs_gan.recognises(source := Source(path)):
-        return lfs_gan.read_task(source, model, activation)
+        with reading(path):
+            return lfs_gan.read_task(source, model, activation)
     raise source.problem or ValueError(
         f"{path} is not an adapter. If it is a base, open it with load_generator, or with --base."
     )

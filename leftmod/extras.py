@@ -5,6 +5,7 @@ from typing import Any
 
 _EXTRAS = {
     "diffusers": "diffusion",
+    "gradio": "playground",
     "matplotlib.figure": "metrics",
     "peft": "metrics",
     "onnxscript": "onnx",
@@ -25,5 +26,5 @@ def optional(library: str) -> Any:
     except ModuleNotFoundError as error:
         raise MissingExtraError(
             f"This needs {library}, which is not installed ({error}). "
-            f'In a clone of leftmod, run: pip install ".[{_EXTRAS[library]}]"'
+            f'Run: pip install "leftmod[{_EXTRAS[library]}]"'
         ) from error

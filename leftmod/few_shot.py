@@ -3,13 +3,14 @@
 import copy
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from leftmod.adapter_files import save_adapter
+from leftmod.adapter_files import Adapter, save_adapter
 from leftmod.adapters import (
     bare,
     copy_adapter,
@@ -26,6 +27,7 @@ from leftmod.files import replacing
 from leftmod.grids import grid
 from leftmod.images import find_images, read_images, to_float
 from leftmod.loading import load_generator
+from leftmod.memory import reusing_memory
 from leftmod.metrics.symptoms import symptoms
 from leftmod.models.readers.pipelines import from_pipeline
 from leftmod.models.view import GeneratorView
@@ -43,6 +45,7 @@ logger = logging.getLogger("leftmod")
 SHOWN = 10
 
 
+@reusing_memory()
 def train(
     task: str,
     data: str | Path | None = None,
@@ -87,6 +90,8 @@ def train(
     identity["base"] = base_digest
 
     with held_by_main(store.training(task)):
+        if not overwrite:  # Another run may have finished meanwhile.
+            from_main(lambda: store.require_free(task))
         try:
             fit(recipe, recipe.data, steps, settings, run_folder, identity, overwrite)
         except FloatingPointError as error:
@@ -97,9 +102,14 @@ def train(
             kept = save_adapter(student, run_folder / "last-good", overwrite=True)
             raise FloatingPointError(f"{error} The last good adapter is in {kept}.") from error
         if state.is_main_process:
+            previous = None
+            with suppress(ValueError, OSError):
+                previous = Adapter.read(store.folder(task))
             store_trained(store, student, task, settings, paths[0].parent, len(shots), overwrite)
             (run_folder / CHECKPOINT_NAME).unlink(missing_ok=True)
-            _review(student, task, shots, store.picture(task))
+            if not _review(student, task, shots, store.picture(task)) and previous:
+                previous.write(run_folder / "last-good")
+                logger.warning("The adapter that it replaced is in %s.", run_folder / "last-good")
     state.wait_for_everyone()
     copy_adapter(student, generator, task)
     return generator
@@ -152,13 +162,14 @@ def _built_in(task: str) -> Path:
     return TASKS[task]
 
 
-def _review(generator: nn.Module, task: str, shots: Tensor, picture: Path) -> None:
-    """Draw the shots, the base and the result, and say so if the result looks wrong."""
+def _review(generator: nn.Module, task: str, shots: Tensor, picture: Path) -> bool:
+    """Draw the shots, the base and the result. If that looks wrong, say so and return False."""
     after = generate(generator, range(SHOWN))
     with disable_adapter(generator):
         before = generate(generator, range(SHOWN))
     rows = {"shots": to_float(shots[:SHOWN]), base_name(generator): before}
     with replacing(picture) as scratch:
         grid(rows | {f"{base_name(generator)} + {task}": after}).save(scratch)
-    for symptom in symptoms(after, before, to_float(shots[:100])):
+    for symptom in (found := list(symptoms(after, before, to_float(shots[:100])))):
         logger.warning("The task %r %s", task, symptom)
+    return not found

@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 
@@ -16,12 +16,13 @@ class DamagedError(ValueError):
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write to, which takes the place of `path` once it is on disk.
 
-    If a folder is written there, its files go into `path` one by one, the deepest first, and
-    whatever else `path` holds stays.
+    If a folder is written there, its files go into `path` one by one, the deepest first and
+    the configs last, and whatever else `path` holds stays.
     """
     path = path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    # A folder may be a mount point, so its scratch lies inside it.
+    scratch = (path if path.is_dir() else path.parent) / f".{uuid.uuid4().hex}{path.suffix}"
     try:
         yield scratch
         files = [each for each in (scratch, *scratch.rglob("*")) if not each.is_dir()]
@@ -30,12 +31,12 @@ def replacing(path: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
         if not (scratch.is_dir() and path.is_dir()):
             files = [scratch]
-        for written in sorted(files, key=lambda each: -len(each.parts)):
+        for written in sorted(files, key=lambda each: (-len(each.parts), each.suffix == ".json")):
             target = path / written.relative_to(scratch)
             target.parent.mkdir(parents=True, exist_ok=True)
             written.replace(target)
     finally:
-        shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink(missing_ok=True)
+        _remove(scratch)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -45,5 +46,22 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def remove_scratch(folder: Path) -> None:
     """Delete what killed writers left behind. No other may be at work in the folder."""
-    for path in folder.glob(f".{'[0-9a-f]' * 32}.*"):
-        path.unlink(missing_ok=True)
+    for path in folder.glob(f".{'[0-9a-f]' * 32}*"):
+        _remove(path)
+
+
+@contextmanager
+def exclusively(lock: Path, refusal: str) -> Iterator[None]:
+    """Hold a lock that the system frees when its process dies, or raise if another has it."""
+    from filelock import FileLock
+
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(lock, blocking=False))
+        except TimeoutError:
+            raise BlockingIOError(f"{refusal}. Wait for it, or stop it.") from None
+        yield
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

@@ -18,10 +18,20 @@ TOLERANCE = 0.02  # Of the norm. Rounding to bfloat16 moves a projection by abou
 def fingerprint(model: nn.Module) -> Fingerprint:
     factors = {p for m in model.modules() if isinstance(m, Switch) for p in m.parameters()}
     return {
-        name: _sketch(parameter)
+        name: _sketch(values)
         for name, parameter in model.named_parameters()
-        if parameter not in factors and parameter.is_floating_point() and not parameter.is_meta
+        if parameter not in factors
+        and parameter.is_floating_point()
+        and (values := _offloaded(model, name) if parameter.is_meta else parameter) is not None
     }
+
+
+def _offloaded(model: nn.Module, name: str) -> Tensor | None:
+    """Return a parameter from where Accelerate keeps it between uses."""
+    path, _, leaf = name.rpartition(".")
+    hook = getattr(model.get_submodule(path), "_hf_hook", None)
+    maps = (getattr(each, "weights_map", None) for each in getattr(hook, "hooks", [hook]))
+    return next((each[leaf] for each in maps if each is not None), None)
 
 
 def first_difference(saved: Fingerprint, actual: Fingerprint) -> str | None:

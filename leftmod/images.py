@@ -2,23 +2,30 @@
 
 import io
 import logging
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import torch
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
+
+from leftmod.limits import MAX_HELD_BYTES, MAX_PICTURES, MAX_PIXELS
 
 logger = logging.getLogger("leftmod")
 # Pillow registers these too, but EPS is a program, and the others are not pictures that it decodes.
 _NOT_READ = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 # Photos that would otherwise be left out of training without a word.
-_UNDECODED_SUFFIXES = {".heic", ".heif", ".jxl"}
+_UNDECODED_SUFFIXES = {".jxl"}
 MAX_ASPECT = 50
+_opening = threading.Lock()
 
 
 def load_images(folder: str | Path, size: int) -> Tensor:
@@ -39,10 +46,10 @@ def find_images(folder: str | Path, *, subfolders: bool = False) -> list[Path]:
         raise FileNotFoundError(f"The folder {folder} does not exist. Pass a folder of images.")
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Pass the folder that holds the images.")
-    entries = sorted(folder.iterdir())
+    entries = _entries(folder)
     paths = [path for path in entries if is_image(path)]
     inner = (entry for entry in entries if entry.is_dir() and not entry.name.startswith("."))
-    nested = (path for entry in inner for path in sorted(entry.iterdir()) if is_image(path))
+    nested = (path for entry in inner for path in _entries(entry) if is_image(path))
     if subfolders and not paths:
         paths = list(nested)
     elif subfolders and (count := len(list(nested))) > len(paths):
@@ -54,11 +61,19 @@ def find_images(folder: str | Path, *, subfolders: bool = False) -> list[Path]:
         )
     if paths:
         return paths
-    if first := next(nested, None):
+    if first := next(chain(nested, filter(is_image, folder.glob("[!.]*/*/*"))), None):
         raise ValueError(
             f"{folder} holds no images, but its subfolder {first.parent} does. Pass that folder."
         )
     raise ValueError(f"{folder} holds no images. Put pictures in it, such as PNG or JPEG files.")
+
+
+def _entries(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        names = [entry.name for entry in islice(entries, MAX_PICTURES + 1)]
+    if len(names) > MAX_PICTURES:
+        raise ValueError(f"{folder} holds over {MAX_PICTURES:,} files. Pass a part of them.")
+    return sorted(folder / name for name in names)
 
 
 def read_images(paths: Sequence[Path], size: int | tuple[int, int]) -> Tensor:
@@ -66,6 +81,11 @@ def read_images(paths: Sequence[Path], size: int | tuple[int, int]) -> Tensor:
     height, width = size if isinstance(size, tuple) else (size, size)
     if min(height, width) < 1:
         raise ValueError(f"The image size must be 1 or more, not {size}.")
+    if 3 * len(paths) * height * width > MAX_HELD_BYTES:
+        raise ValueError(
+            f"{len(paths):,} pictures of {width}x{height} px would take over "
+            f"{MAX_HELD_BYTES // 10**9} GB of memory. Pass fewer, or a smaller size."
+        )
     pixels = np.empty((len(paths), height, width, 3), np.uint8)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for index, image in enumerate(pool.map(partial(_read, size=(width, height)), paths)):
@@ -113,13 +133,14 @@ def to_picture(image: Tensor) -> Image.Image:
 @cache
 def _formats() -> list[str]:
     Image.init()
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
     return [name for name in Image.ID if name not in _NOT_READ]
 
 
 @cache
 def _suffixes() -> set[str]:
-    known = Image.registered_extensions().items()
-    return {suffix for suffix, name in known if name in _formats()} | _UNDECODED_SUFFIXES
+    formats, known = _formats(), Image.registered_extensions().items()
+    return {suffix for suffix, name in known if name in formats} | _UNDECODED_SUFFIXES
 
 
 def is_image(path: Path) -> bool:
@@ -128,9 +149,11 @@ def is_image(path: Path) -> bool:
     if path.suffix.lower() in _suffixes():
         return True
     try:
-        Image.open(path, formats=_formats()).close()
+        _open(path).close()
     except (OSError, ValueError):
         return False
+    except Image.DecompressionBombError:  # A picture, which reading will refuse by name.
+        pass
     return True
 
 
@@ -149,12 +172,36 @@ def _upright(image: Image.Image, side: int) -> Image.Image:
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=_formats()) as image:
+        with _open(path) as image:
+            if image.format in ("JPEG", "MPO") and _ends_in_zeros(path):
+                raise OSError("its end is missing")
             yield image
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"{path} has too many pixels ({error}). Shrink it.") from error
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise ValueError(
             f"Cannot read the image {path} ({error}). Save it again as PNG or JPEG, or remove it."
         ) from error
+
+
+def _open(path: Path) -> Image.Image:
+    """Read the header under our limit. Pillow's own is global, and is below a phone's photos."""
+    with _opening:
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+        try:
+            image = Image.open(path, formats=_formats())
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual
+    if image.width * image.height > MAX_PIXELS:  # Up to twice its limit, Pillow only warns.
+        image.close()
+        raise Image.DecompressionBombError(f"the limit is {MAX_PIXELS:,}")
+    return image
+
+
+def _ends_in_zeros(path: Path) -> bool:
+    """An unfinished download leaves a JPEG's last scan so, and the decoder draws it in silence."""
+    content = path.read_bytes()
+    return content.endswith(bytes(64)) and content.rfind(b"\xff\xda") > content.rfind(b"\xff\xd9")
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

@@ -11,11 +11,12 @@ from leftmod import adapter_config, downloads, hub
 from leftmod.adapters import adapted_part
 from leftmod.backbones import backbones, names
 from leftmod.backbones.base import Backbone
-from leftmod.base_repos import MARKS, BaseRepo
+from leftmod.base_repos import MARKS
 from leftmod.builtin import BASES
-from leftmod.models.readers import folder, lfs_gan, nvidia, pipelines
+from leftmod.models.readers import folder, lfs_gan, nvidia
 from leftmod.models.readers.source import Source
 from leftmod.models.readers.weights import NoDiscriminatorError
+from leftmod.opening import open_network
 from leftmod.origin import origin_of, record_origin
 
 
@@ -46,10 +47,6 @@ def discriminator_of(
     return None
 
 
-def load_autoencoder(source: str | Path) -> Any:
-    return _open(source, pipelines.read_autoencoder)[0]
-
-
 def holds_a_model(path: Path) -> bool:
     return any(each.is_file() for each in (path, *(path / name for name in MARKS)))
 
@@ -57,27 +54,18 @@ def holds_a_model(path: Path) -> bool:
 def _open(
     source: str | Path,
     read: Callable[[Source], nn.Module],
-    revision: str | None = None,
-    token: str | None = None,
+    revision: str | None,
+    token: str | None,
 ) -> tuple[nn.Module, str]:
-    """Return the network, and a source that gives the same one from any folder, at any time."""
-    hub.require_repo_for_revision(source, revision)
-    if hub.names_a_repo(source):
-        repo = BaseRepo(str(source), revision, token)
-        return repo.read(read).float().eval(), f"{repo.repo_id}@{repo.commit}"
-    path, origin = Path(source).expanduser(), str(source)
-    if source in BASES:
-        path = BASES[origin]
-    elif source in downloads.NAMED and not holds_a_model(path):
-        path = downloads.download(origin, check=lambda file: _backbone(Source(file)))
-    elif path.exists():
-        origin = str(path.resolve())
-    else:
-        raise FileNotFoundError(
-            f"There is no base {origin!r}. Pass --base a checkpoint file, a folder, a repo on "
-            f"the Hub, or one of: {', '.join([*BASES, *downloads.NAMED])}."
-        )
-    return read(Source(path)).float().eval(), origin
+    named, name = BASES, str(source)
+    if source in downloads.NAMED and not holds_a_model(Path(source)):
+        hub.require_repo_for_revision(source, revision)
+        named = {name: downloads.download(name, check=lambda file: _backbone(Source(file)))}
+    missing = (
+        f"There is no base {name!r}. Pass --base a checkpoint file, a folder, a repo on "
+        f"the Hub, or one of: {', '.join([*BASES, *downloads.NAMED])}."
+    )
+    return open_network(source, read, revision, token, named=named, missing=missing)
 
 
 def _backbone(source: Source) -> Backbone:

@@ -1,10 +1,12 @@
 """The folder that a run writes its model to, on the main process's machine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from leftmod.base_repos import MARKS
-from leftmod.training.processes import from_main
+from leftmod.files import exclusively, remove_scratch, replacing
+from leftmod.training.processes import from_main, held_by_main
 
 
 def require_no_model(out: Path, overwrite: bool) -> None:
@@ -12,10 +14,22 @@ def require_no_model(out: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{out} holds a model. Choose another --out, or pass --overwrite.")
 
 
-def replace_model(out: Path, save: Callable[[], None]) -> None:
+@contextmanager
+def training_into(out: Path, overwrite: bool) -> Iterator[None]:
+    """Keep the folder to this run."""
+    with held_by_main(exclusively(out / ".lock", f"Another process is training into {out}")):
+        require_no_model(out, overwrite)  # One may have finished since this run began.
+        yield
+
+
+def replace_model(out: Path, save: Callable[[Path], None]) -> None:
+    """An old model stays until the new one is whole on disk."""
+
     def job() -> None:
-        for name in MARKS:  # So that a crash cannot pass off a mix of two models as one.
-            (out / name).unlink(missing_ok=True)
-        save()
+        remove_scratch(out)
+        with replacing(out) as scratch:
+            save(scratch)
+            for name in MARKS:  # So that a crash cannot pass off a mix of two models as one.
+                (out / name).unlink(missing_ok=True)
 
     from_main(job)

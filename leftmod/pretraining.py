@@ -6,7 +6,7 @@ from typing import Any
 from leftmod.backbones import backbone_named
 from leftmod.digest import digest
 from leftmod.images import find_images, read_images
-from leftmod.model_folders import replace_model, require_no_model
+from leftmod.model_folders import replace_model, require_no_model, training_into
 from leftmod.recipes.stages import Stages
 from leftmod.settings import PretrainSettings
 from leftmod.training.order import seeded
@@ -38,7 +38,7 @@ def pretrain(
 
     identity = {"images": digest(images), "widths": settings.widths(settings.width)}
     stages = Stages(settings, images, table, out / "runs", overwrite, identity)
-    backbone.pretrain(generator, discriminator, stages)
-
-    replace_model(out, lambda: backbone.save(out, generator, discriminator, stages.identity))
+    with training_into(out, overwrite):
+        backbone.pretrain(generator, discriminator, stages)
+        replace_model(out, lambda to: backbone.save(to, generator, discriminator, stages.identity))
     return out

@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from leftmod.limits import MAX_RANK
+
 MAX_SEED = 2**32 - 1
 DEFAULT_STEPS = {"fast": 500, "paper": 3000}
 DIFFUSION_STEPS = {"fast": 300, "paper": 1000}
@@ -77,7 +79,7 @@ class TrainSettings(RunSettings):
         + ", or {fast} and {paper} on a diffusion base]".format(**DIFFUSION_STEPS),
         least=1,
     )
-    rank: int = setting(1, "Rank of each LeFT factor.", least=1)
+    rank: int = setting(1, "Rank of each LeFT factor.", least=1, most=MAX_RANK)
     additive: bool = setting(True, "Learn the additive terms too.")
     activation: str = setting(
         "relu",

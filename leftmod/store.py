@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from leftmod.adapter_config import CONFIG_NAME, WEIGHTS_NAME, AdapterConfig
 from leftmod.builtin import BASES
 from leftmod.downloads import NAMED
-from leftmod.files import remove_scratch, write_atomically
+from leftmod.files import exclusively, remove_scratch, write_atomically
 from leftmod.origin import origin_of, shared_name
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class AdapterStore:
     def add(self, adapter: Adapter, task: str, overwrite: bool, origin: str | None = None) -> Path:
         """Store an adapter under a name, and note where its base lies."""
         folder, record = self.folder(task), self._base_record(task)
-        with self._lock(task, "write"):
+        with self._writing(task):
             if not overwrite:
                 self.require_free(task)
             remove_scratch(folder)
@@ -124,7 +124,7 @@ class AdapterStore:
     def delete(self, task: str) -> None:
         """Remove a task, finished or not, and its runs. Others' files in its folder stay."""
         folder = self.folder(task) if self.run_folder(task).exists() else self._existing(task)
-        with self.training(task), self._lock(task, "write"):
+        with self.training(task), self._writing(task):
             if folder.is_symlink():
                 folder.unlink()
             for name in (CONFIG_NAME, WEIGHTS_NAME):  # In this order, no half of a task is seen.
@@ -160,26 +160,18 @@ class AdapterStore:
                 return Path(folder)
         return None
 
-    @contextmanager
-    def training(self, task: str) -> Iterator[None]:
+    def training(self, task: str) -> AbstractContextManager[None]:
         """Keep the task's run folder to this process, or raise if another has it."""
-        lock = self._lock(task, "train")
-        try:
-            lock.acquire(blocking=False)
-        except TimeoutError:
-            raise BlockingIOError(
-                f"Another process is training {task!r} in {self.path}. Wait for it, or stop it."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+        refusal = f"Another process is training {task!r} in {self.path}"
+        return exclusively(self._lock_file(task, "train"), refusal)
 
-    def _lock(self, task: str, purpose: str) -> Any:
-        """Return a lock that the operating system frees when its process dies."""
+    def _writing(self, task: str) -> AbstractContextManager[object]:
         from filelock import FileLock
 
-        return FileLock(self.path / "_runs" / ".locks" / f"{folder_name(task)}.{purpose}")
+        return FileLock(self._lock_file(task, "write"))
+
+    def _lock_file(self, task: str, purpose: str) -> Path:
+        return self.path / "_runs" / ".locks" / f"{folder_name(task)}.{purpose}"
 
     def _base_record(self, task: str) -> Path:
         return self.run_folder(task) / "base.txt"

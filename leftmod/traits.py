@@ -15,7 +15,7 @@ def read_traits(table: Path, images: Sequence[str]) -> Tensor:
     """
     try:
         with table.open(newline="", encoding="utf-8-sig") as file:
-            reader = csv.DictReader(file, restval="")
+            reader = csv.DictReader(filter(str.strip, file), restval="")
             names = [name for name in reader.fieldnames or () if name != "file_name"]
             if not names or names == reader.fieldnames:
                 raise ValueError(

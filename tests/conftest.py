@@ -4,17 +4,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 from hypothesis import settings
 
 from leftmod.metrics import features
 from leftmod.metrics.lpips import LPIPS
 from leftmod.models.readers.folder import save_base
 from tests.helpers import tiny_discriminator, tiny_generator, write_classes, write_pictures
-from tests.hub_server import TOKEN, Hub
+from tests.hub_server import Hub, point_client_at
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so has what it starts.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -103,21 +106,8 @@ def embedded(monkeypatch):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """Points the client at the server. It reads these settings once, when it is imported."""
     server = Hub()
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-    for name, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": template,
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_TOKEN_PATH": str(tmp_path / "token"),
-        "HF_HUB_DISABLE_XET": True,
-        "HF_HUB_OFFLINE": False,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+    point_client_at(server.url, tmp_path, monkeypatch)
     yield server
     server.shutdown()
 

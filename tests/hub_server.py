@@ -8,7 +8,26 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants, hf_api
+
 TOKEN = "hf_" + "writer" * 5
+
+
+def point_client_at(url, home, monkeypatch):
+    """The client reads these settings once, when it is imported."""
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+    for name, value in {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        "HF_HUB_CACHE": str(home / "cache"),
+        "HF_TOKEN_PATH": str(home / "token"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", url)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
 
 
 def sha1(content):
@@ -106,6 +125,8 @@ class Handler(BaseHTTPRequestHandler):
                     for each in json.loads(self.body)["objects"]
                 ]
             }
+        if re.fullmatch(r"/api/models/[^/]+/[^/]+", path):
+            path += "/revision/main"
         match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(\w+)/([^/]+)/?(.*)", path)
         if not match or not hasattr(self, f"on_{match[2]}"):
             raise Refusal(404, "NoSuchRoute")
@@ -123,7 +144,9 @@ class Handler(BaseHTTPRequestHandler):
         entries = []
         for name, content in repo.files(revision).items():
             entry = {"type": "file", "path": name, "size": len(content), "oid": sha1(content)}
-            if name.endswith("pytorch_model.safetensors"):  # Our own files must do without it.
+            if name == "model.safetensors" or name.endswith(
+                "pytorch_model.safetensors"
+            ):  # Not ours.
                 digest = hashlib.sha256(content).hexdigest()
                 entry["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 1}
             entries.append(entry)

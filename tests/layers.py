@@ -70,7 +70,27 @@ def with_batch_norm():
 
 
 ROWS, IMAGES = (5, 3, 4), (2, 4, 7, 7)
+
+
+class StyleGAN3Layer(nn.Module):
+    """A bare matrix and a modulated kernel, and NVIDIA's running mean style."""
+
+    def __init__(self):
+        super().__init__()
+        self.input, self.affine = nn.Module(), nn.Linear(4, 4)
+        self.input.weight = nn.Parameter(torch.randn(4, 4) / 2)
+        self.weight = nn.Parameter(torch.randn(6, 4, 3, 3) / 2)
+        self.register_buffer("w_avg", torch.zeros(4))
+
+    def forward(self, w):
+        if self.training:
+            self.w_avg.lerp_(w.detach().mean(0), 0.1)
+        x = (w @ self.input.weight.T) * self.affine(w)
+        return nn.functional.conv2d(x[..., None, None], self.weight, padding=2)
+
+
 CASES = {
+    "stylegan3": (StyleGAN3Layer, (5, 4)),
     "linear": (lambda: nn.Linear(4, 6), ROWS),
     "conv": (lambda: nn.Conv2d(4, 6, (3, 2)), IMAGES),
     "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2), IMAGES),

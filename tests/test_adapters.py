@@ -232,3 +232,13 @@ def test_adapters_work_under_offload(offload_first):
 
 def test_under_ddp_ranks_agree_and_a_switched_task_is_refused():
     on_two_processes("switch_task_under_ddp")
+
+
+def test_an_offloaded_base_is_told_from_another():
+    mine, other = (nn.Sequential(nn.Linear(3, 2)) for _ in range(2))
+    leftmod.save_adapter(leftmod.wrap(copy.deepcopy(mine)), "a")
+    for model in (mine, other):
+        accelerate.cpu_offload(model, torch.device("cpu"))
+    assert leftmod.list_adapters(leftmod.load_adapter(mine, "a")) == ["default"]
+    with pytest.raises(ValueError, match="other weights"):
+        leftmod.load_adapter(other, "a")

@@ -94,14 +94,25 @@ def test_a_saved_adapter_loads_onto_the_same_base(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["conv", "transposed", "grouped", "grouped transposed", "1-d", "3-d", "five axes", "Conv1D"],
+    [
+        "conv",
+        "transposed",
+        "grouped",
+        "grouped transposed",
+        "depthwise",
+        "dilated",
+        "1-d",
+        "3-d",
+        "five axes",
+        "Conv1D",
+    ],
 )
 def test_factors_lie_along_the_true_axes(name):
     model, x = build(name)
     channel = -1 if name == "Conv1D" else 1
     if hasattr(model, "bias"):
         model.bias.data.zero_()
-    inputs, outputs = torch.rand(4) + 0.5, torch.rand(6) + 0.5
+    inputs, outputs = torch.rand(4) + 0.5, torch.rand(model(x).shape[channel]) + 0.5
     expected = model((x.movedim(channel, -1) * inputs).movedim(-1, channel))
     expected = (expected.movedim(channel, -1) * outputs).movedim(-1, channel)
 
@@ -123,3 +134,12 @@ def test_batch_norm_gives_repeatable_outputs_in_training_mode_and_resumes_after_
     assert_same(model.train()(x), model.eval()(x))
     leftmod.unwrap(model.train())
     assert model[1].training
+
+
+@pytest.mark.parametrize("name", ["attention", "cross attention"])
+def test_every_projection_of_attention_adapts(name):
+    model, x = build(name)
+    weights = {n for n, _ in model.named_parameters() if n.endswith("weight")}
+    leftmod.wrap(model)(x).square().sum().backward()
+    moved = (n for n, p in model.named_parameters() if n.endswith("m_in") and p.grad.any())
+    assert {n.partition("_left")[0] for n in moved} == weights

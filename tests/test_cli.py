@@ -69,7 +69,7 @@ def test_nothing_is_replaced_without_overwrite(trained, base, shots):
         ("train --task t --data empty", "empty holds no images"),
         ("train --task t --data damaged", "bad.png"),
         ("train --task sketches --base missing.pt", "missing.pt"),
-        ("train --task sketches --rank 0", "rank must be 1 or more"),
+        ("train --task sketches --rank 0", "rank must be 1 to 256"),
         ("train --task sketches --steps 0", "steps must be 1 or more"),
         ("train --task sketches --activation no", "Unknown activation"),
         ("train --task sketches --store damaged/bad.png", "is a file"),

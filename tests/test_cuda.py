@@ -7,8 +7,10 @@ import torch
 import funit
 import leftmod
 from funit.builtin import CONTENT
+from leftmod.adapters import not_training
 from tests.helpers import learned, tiny_generator, tiny_pipeline, tiny_swin
 from tests.test_any_generator import dcgan
+from tests.test_reuse import CHANGES, adapted
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -75,3 +77,15 @@ def test_funit_trains_under_torchrun_on_every_gpu(classes):
     subprocess.run([*launcher, *loopback, *job], check=True, timeout=300)
     a, b = (leftmod.load_images(classes / name, 16) / 127.5 - 1 for name in "ab")
     assert (funit.load("model")(a, b) - b).abs().mean() < (a - b).abs().mean() / 2
+
+
+@pytest.mark.parametrize("name", sorted(CHANGES.keys() - {"numpy"}))
+@torch.no_grad()
+def test_a_write_is_seen_on_the_gpu(name):
+    model = adapted().cuda()
+    with not_training(model):
+        before = model[0].weight
+        assert model[0].weight.const_data_ptr() == before.const_data_ptr()
+    CHANGES[name](model)
+    with not_training(model):
+        assert not model[0].weight.equal(before)

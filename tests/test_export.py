@@ -100,5 +100,7 @@ def test_what_a_format_cannot_hold_is_refused_and_nothing_is_left(generator, bas
         with pytest.raises(ValueError, match=message):
             leftmod.export(model, "out", format)
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert 'pip install ".[onnx]"' in run("export", "--base", base, "--out", "out.onnx").stderr
+    assert (
+        'pip install "leftmod[onnx]"' in run("export", "--base", base, "--out", "out.onnx").stderr
+    )
     assert not list(Path().iterdir())

@@ -16,6 +16,7 @@ from PIL import Image
 
 import leftmod
 from leftmod import cards
+from leftmod.metrics import lpips
 from tests.helpers import (
     assert_same,
     learned,
@@ -25,7 +26,7 @@ from tests.helpers import (
     tiny_unet,
     trainable,
 )
-from tests.hub_server import TOKEN, Repo
+from tests.hub_server import TOKEN, Handler, Refusal, Repo
 from tests.nvidia import Persistent, nvidia_state, pickled
 
 WEIGHTS = "adapter_model.safetensors"
@@ -342,3 +343,39 @@ def test_only_the_files_of_a_base_are_fetched(hub, generator, z):
     with pytest.raises(ValueError, match="me/text holds no leftmod base"):
         leftmod.load_generator(repo("me/text", {"config.json": b'{"model_type": "llama"}'}))
     assert "a.safetensors" not in hub.fetched
+
+
+def test_a_corrupted_vgg_is_refused(hub):
+    hub.repos[lpips.VGG_REPO] = repo = Repo(private=False)
+    repo.commit("main", {"model.safetensors": b"weights" * 99})
+    hub.corrupt = 2
+    with pytest.raises(ValueError, match="corrupted"):
+        lpips._weights.__wrapped__()
+
+
+def test_a_rate_limit_on_the_files_is_named(hub, pushed, monkeypatch):
+    def limited(*_):
+        raise Refusal(429, "Fault")
+
+    monkeypatch.setattr(Handler, "on_resolve", limited)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client tries again.
+    with pytest.raises(OSError, match="rate limit"):
+        leftmod.pull("me/ink")
+
+
+def test_a_warm_cache_is_named_on_a_429_and_refused_on_a_401(hub, pushed, monkeypatch, caplog):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    expected, hub.fault = loaded(), 429
+    assert_same(loaded(), expected)
+    assert f"cached revision {hub.repos['me/ink'].sha('main')}" in caplog.text
+    hub.fault = None
+    monkeypatch.delenv("HF_TOKEN")
+    with pytest.raises(OSError, match="needs a token"):
+        loaded()
+
+
+def test_a_reader_cannot_push_to_an_existing_repo(hub, generator):
+    hub.repos["me/ink"] = Repo(private=False)
+    with pytest.raises(OSError, match="may not write"):
+        leftmod.push_to_hub(learned(generator), "me/ink", private=False, token="hf_reader")
+    assert not hub.repos["me/ink"].files()

@@ -70,12 +70,29 @@ def test_other_files_are_ignored(tmp_path):
     assert_same(leftmod.load_images(tmp_path, 8), expected)
 
 
-@pytest.mark.parametrize("name", ["cut.png", "empty.jpg", "phone.HEIC"])
+@pytest.mark.parametrize("name", ["cut.png", "empty.jpg", "phone.HEIC", "new.jxl"])
 def test_a_picture_that_cannot_be_read_is_named(tmp_path, name):
     whole = (write_pictures(tmp_path, 1) / "00000.png").read_bytes()
     Path(name).write_bytes(whole[: len(whole) // 2] if name == "cut.png" else b"")
     with pytest.raises(ValueError, match=name):
         leftmod.load_images(tmp_path, 8)
+
+
+def test_a_jpeg_whose_download_stopped_is_refused_and_a_padded_one_is_not(tmp_path):
+    Image.effect_noise((64, 64), 50).save("a.jpg")
+    expected, whole = leftmod.load_images(tmp_path, 8), Path("a.jpg").read_bytes()
+    Path("a.jpg").write_bytes(whole + bytes(500))
+    assert_same(leftmod.load_images(tmp_path, 8), expected)
+    Path("a.jpg").write_bytes(whole[:-500] + bytes(500))
+    with pytest.raises(ValueError, match="its end is missing"):
+        leftmod.load_images(tmp_path, 8)
+
+
+def test_a_phones_heic_loads_upright_at_8_and_10_bits():
+    """Each is stored on its side, with a rotation. Upright, it is red above blue."""
+    images = leftmod.load_images(Path(__file__).parent / "pictures", 16).float()
+    expected = torch.tensor([[255.0, 0], [0, 0], [0, 255]]).expand(2, -1, -1)
+    torch.testing.assert_close(images[:, :, [2, 13], 8], expected, atol=8, rtol=0)
 
 
 def test_a_wrong_folder_is_explained(tmp_path):

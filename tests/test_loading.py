@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 import leftmod
@@ -91,3 +92,10 @@ def test_a_folder_opens_whole_or_not_at_all(base, z):
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(ValueError, match=r"generator\.safetensors"):
         leftmod.load_generator("copy")
+
+
+def test_a_checkpoint_opens_as_safetensors_and_in_torchs_old_format(generator, z, state):
+    safetensors.torch.save_file(state, "new")
+    torch.save(state, "old", _use_new_zipfile_serialization=False)
+    for name in ("new", "old"):
+        assert_same(leftmod.load_generator(name)(z), generator(z))

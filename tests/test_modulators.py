@@ -75,3 +75,12 @@ def test_without_additive_terms_a_zero_weight_stays_zero():
     train_briefly(layer, torch.randn(2, 3, 5, 5))
     assert not layer.weight[0].any()
     assert len(trainable(layer)) == 3
+
+
+@pytest.mark.parametrize("std", [100, 1, 0.02])
+def test_a_bias_moves_in_units_of_its_weight(std):
+    (layer := nn.Linear(32, 32)).weight.data.normal_(std=std)
+    before = layer.bias.detach().clone()
+    leftmod.wrap(layer).bias.sum().backward()
+    torch.optim.Adam([layer.get_parameter("bias_left.active.0.b_add")], 0.01).step()
+    assert 0.005 < (layer.bias - before).abs().mean() / std < 0.02

@@ -13,8 +13,15 @@ import leftmod
 from leftmod import downloads
 from leftmod.models.readers import nvidia, rosinality
 from leftmod.models.readers.pickles import unpickle
-from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
+from tests.helpers import (
+    assert_same,
+    tiny_discriminator,
+    tiny_generator,
+    tiny_pipeline,
+    train_briefly,
+)
 from tests.nvidia import Persistent, nvidia_state, pickled
+from tests.toy import run_toy
 
 
 def opened(state, **attributes):
@@ -187,3 +194,13 @@ def test_a_failed_download_is_explained_and_not_kept(mirror):
         assert not list(Path("assets").rglob("*.pkl"))
     mirror.body, mirror.length = whole, None
     assert leftmod.load_generator("ffhq256").resolution == 16
+
+
+def test_code_in_a_pipeline_or_a_runs_checkpoint_is_not_run(tmp_path):
+    tiny_pipeline().save_pretrained("ldm", safe_serialization=False)
+    for path in ("ldm/unet/diffusion_pytorch_model.bin", "checkpoint.pt"):
+        torch.save({"x": Trap()}, path)
+    for read in (lambda: leftmod.load_generator("ldm"), lambda: run_toy(tmp_path)):
+        with pytest.raises(ValueError, match=r"Cannot read|damaged"):
+            read()
+    assert not Path("ran").exists()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from torch._dynamo.testing import CompileCounter
 
 import leftmod
 from leftmod.images import to_picture
@@ -170,3 +171,20 @@ def test_list_info_and_remove(stored, base):
     assert run("remove", "a", "b").exit_code == 0
     assert json.loads(run("list", "--json").stdout) == {"tasks": []}
     assert Path("adapters/a/notes.txt").read_text() == "mine"
+
+
+def test_loaded_tasks_switch_without_recompiling_and_follow_the_model():
+    for task in "ab":
+        leftmod.AdapterStore().save(learned(torch.nn.Linear(3, 3).apply(filled), task), task)
+    served = leftmod.AdapterStore().load_all(torch.nn.Linear(3, 3).apply(filled)).double()
+    counter, x = CompileCounter(), torch.randn(2, 3).double()
+    compiled = torch.compile(lambda x: served(x), backend=counter, fullgraph=True)
+    for task in "abab":
+        leftmod.set_adapter(served, task)
+        assert {p.dtype for p in served.parameters()} == {torch.float64}
+        torch.testing.assert_close(compiled(x), served(x))
+    assert counter.frame_count == 1
+
+
+def filled(layer):
+    layer.weight.data.fill_(1), layer.bias.data.fill_(1)

@@ -8,7 +8,7 @@ import leftmod
 from leftmod.images import find_images
 from leftmod.recipes.cells import Cells
 from leftmod.traits import read_traits
-from tests.helpers import assert_same, snapshot, write_pictures
+from tests.helpers import assert_same, snapshot, write_classes, write_pictures
 from tests.toy import interrupted_at
 
 TINY = {"size": 8, "width": 8, "z_dim": 8, "w_dim": 16, "mapping_depth": 3, "batch_size": 4}
@@ -93,3 +93,9 @@ def test_a_table_saved_by_a_spreadsheet_reads_the_same_and_a_short_one_is_refuse
     table.write_text("file_name;hair\nc.png;long\n")
     with pytest.raises(ValueError, match="comma-separated"):
         read_traits(table, images)
+
+
+def test_class_folders_one_level_too_deep_are_explained():
+    write_classes(Path("deep/train"), "ab")
+    with pytest.raises(ValueError, match=r"deep.train"):
+        leftmod.pretrain("deep", "out", size=8, steps=1)

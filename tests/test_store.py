@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import leftmod
 from leftmod.adapter_config import AdapterConfig
+from leftmod.models.readers.folder import save_base
 from leftmod.models.readers.lfs_gan import FACTORS
 from leftmod.models.readers.rosinality import generator_key
 from tests.helpers import assert_same, learned, snapshot, tiny_generator, train_briefly, trainable
@@ -178,3 +179,17 @@ def test_a_record_of_training_follows_an_adapter_until_it_changes(generator, z):
     assert AdapterConfig.read(leftmod.save_adapter(model, "second")).training == {"steps": 7}
     train_briefly(model, z)
     assert AdapterConfig.read(leftmod.save_adapter(model, "third")).training == {}
+
+
+def test_a_refusal_names_both_bases(base):
+    leftmod.save_adapter(learned(leftmod.load_generator(base)), "a")
+    save_base(Path("other"), tiny_generator(seed=1), None, {})
+    with pytest.raises(ValueError, match=r"'tiny'.*'other'"):
+        leftmod.load_adapter(leftmod.load_generator("other"), "a")
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_a_stored_task_can_be_loaded_to_train_on(wanted):
+    leftmod.AdapterStore().save(learned(tiny_generator()), "default")
+    model = leftmod.AdapterStore().load(tiny_generator(), "default", trainable=wanted)
+    assert any(p.requires_grad for p in model.parameters()) == wanted

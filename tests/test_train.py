@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import leftmod
 from leftmod.builtin import BASES, TASKS
@@ -62,7 +63,7 @@ def test_a_second_task_changes_neither_the_first_nor_the_base(base, shots, recip
         (1, {"batch_size": 1}),
         (3, {"batch_size": 5, "precision": "bf16"}),
         (10, {"batch_size": 6, "accumulate": 2, "rank": 2}),
-        (200, {"batch_size": 10, "flip": True}),
+        (10_000, {"batch_size": 10, "flip": True}),
         (3, {"precision": "fp16", "steps": 16}),
     ],
 )
@@ -72,6 +73,8 @@ def test_any_number_of_images_and_batch_size_trains_every_factor(base, recipe, c
     factors = leftmod.adapter_state_dict(generator)
     assert all(factor.isfinite().all() and factor.any() for factor in factors.values())
     assert not any((factor == 1).all() for key, factor in factors.items() if ".m_" in key)
+    logged = EventAccumulator("adapters/_runs/t/tensorboard").Reload().Tags()["scalars"]
+    assert {"r1", *(["path", "modes"] if recipe == "paper" else ["twins", "lines"])} <= set(logged)
 
 
 def test_the_same_call_resumes_to_the_same_adapter(base, shots, recipe):
@@ -190,3 +193,28 @@ def test_collapse_and_copying_are_noticed():
     assert symptoms(fresh, base, shots) == []
     assert "collapsed" in symptoms(fresh[:1] + 0.05 * fresh, base, shots)[0]
     assert "copies" in symptoms(shots + 0.05 * fresh, base, shots)[0]
+
+
+def test_a_loss_that_stays_nan_stops_an_fp16_run(base, shots, monkeypatch):
+    losses = Fast.losses
+
+    def spoiled(*call):
+        return [{k: v * torch.nan for k, v in own.items()} for own in losses(*call)]
+
+    monkeypatch.setattr(Fast, "losses", spoiled)
+    with pytest.raises(FloatingPointError, match="diverged"):
+        leftmod.train("t", shots, base, steps=20, precision="fp16")
+    assert leftmod.AdapterStore().tasks() == []
+
+
+@pytest.mark.parametrize("word", ["collapsed", "copies"])
+def test_a_run_that_went_wrong_says_so_and_keeps_what_it_replaced(
+    base, shots, monkeypatch, caplog, word
+):
+    good = images(leftmod.train("t", shots, base, steps=2))
+    real = leftmod.load_images(shots, 16) / 127.5 - 1
+    drawn = iter([real if word == "copies" else 0 * real, real])
+    monkeypatch.setattr("leftmod.few_shot.generate", lambda *_: next(drawn))
+    leftmod.train("t", shots, base, steps=1, overwrite=True)
+    assert word in caplog.text
+    assert_same(images(leftmod.load_adapter(tiny_generator(), "adapters/_runs/t/last-good")), good)

@@ -53,6 +53,10 @@ def train_and_resume(folder, base, shots):
     distributed.barrier()
     resumed = leftmod.train("t", store=folder / "broken", **options)
     assert_same(leftmod.adapter_state_dict(resumed), whole)
+    for precision in ("bf16", "fp16"):
+        more = options | {"accumulate": 2, "precision": precision, "steps": 3}
+        trained = leftmod.train(precision, store=folder / "whole", **more)
+        assert_ranks_agree(leftmod.adapter_state_dict(trained))
 
 
 def train_funit_and_resume(folder, classes):

@@ -6,10 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod.models.convolution import conv3x3
-
-
-def channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
+from leftmod.models.stylegan2.resample import channels_last as channels_last
 
 
 def padded(x: Tensor, sides: tuple[int, int, int, int], mode: str = "reflect") -> Tensor:

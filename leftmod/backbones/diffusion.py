@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from leftmod.backbones.base import Backbone, Writer
 from leftmod.extras import optional
-from leftmod.loading import load_autoencoder
 from leftmod.models.diffusion import Diffusion, zoom_of
 from leftmod.models.readers import pipelines
 from leftmod.models.readers.source import Source
 from leftmod.models.writers.pipelines import write_pipeline
+from leftmod.opening import open_network
 from leftmod.settings import DEFAULT_AUTOENCODER, DIFFUSION_STEPS, PretrainSettings, TrainSettings
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class PixelDiffusion(Backbone):
         """A UNet that halves its grid down to 4x4, and attends from 8x8 down."""
         diffusers = optional("diffusers")
         source = settings.autoencoder or DEFAULT_AUTOENCODER
-        autoencoder = load_autoencoder(source).requires_grad_(False) if self.latent else None
+        autoencoder = _autoencoder(source) if self.latent else None
         side = settings.size // (zoom_of(autoencoder) if autoencoder else 1)
         if side < 4:
             raise ValueError(f"Pass a --size of {4 * zoom_of(autoencoder)} or more for {source}.")
@@ -86,3 +86,9 @@ class PixelDiffusion(Backbone):
 
 class LatentDiffusion(PixelDiffusion):
     latent = True
+
+
+def _autoencoder(source: str) -> Any:
+    missing = f"There is no autoencoder {source!r}. Pass --autoencoder a folder, or a repo."
+    model, _ = open_network(source, pipelines.read_autoencoder, named={}, missing=missing)
+    return model.requires_grad_(False)

@@ -9,6 +9,7 @@ from leftmod.cli import (
     hub,
     lifelong,
     morph,
+    playground,
     pretrain,
     restyle,
     scores,
@@ -21,6 +22,7 @@ from leftmod.cli import (
     commands=[
         *(train.train, pretrain.pretrain, export.export),
         *(generate.generate, compare.compare, morph.morph, restyle.restyle),
+        playground.playground,
         *(scores.evaluate, scores.score, lifelong.lifelong),
         *(store.list_tasks, store.info, store.remove, hub.push, hub.pull),
     ]

@@ -104,17 +104,26 @@ def each_alone(
     arguments: Iterable[str], base: str | None, store: AdapterStore
 ) -> tuple["nn.Module", dict[str, Choice]]:
     """Return a generator and a choice for each argument, or with none, for each stored task."""
-    arguments = arguments or [task for task in store.tasks() if not _translates(task, store)]
-    choices = {each: choice_of([each], store) for each in arguments}
+    choices = {each: choice_of([each], store) for each in arguments or drawing_tasks(store)}
     if not choices:
         raise ValueError(
             f"{store.path} holds no tasks. Run leftmod-train, or pass another --store."
         )
-    bases = {task: store.base_of(task) for each in choices.values() for task in each.weights}
+    chosen = [task for each in choices.values() for task in each.weights]
+    return generator_for(chosen, base, store), choices
+
+
+def generator_for(tasks: Iterable[str], base: str | None, store: AdapterStore) -> "nn.Module":
+    """As `generator_with`, for tasks that the user may not have picked one by one."""
+    bases = {task: store.base_of(task) for task in tasks}
     if base is None and len(set(bases.values())) > 1:
         listed = ", ".join(f"{task} ({source})" for task, source in bases.items())
         raise ValueError(f"These tasks have different bases: {listed}. Choose some with --task.")
-    return generator_with(bases, base, store), choices
+    return generator_with(bases, base, store)
+
+
+def drawing_tasks(store: AdapterStore) -> list[str]:
+    return [task for task in store.tasks() if not _translates(task, store)]
 
 
 def _translates(task: str, store: AdapterStore) -> bool:

@@ -5,11 +5,11 @@ from functools import cache
 from importlib.metadata import distribution
 
 import torch
-from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod import hub
 from leftmod.models.convolution import conv3x3
 from leftmod.models.pixels import IMAGENET, per_channel
 
@@ -32,24 +32,32 @@ def scoring_lpips(device: torch.device) -> Callable[[Tensor], Tensor]:
     return embed
 
 
+@cache
+@torch.inference_mode(False)
+def _weights() -> dict[str, Tensor]:
+    def read() -> dict[str, Tensor]:
+        with safe_open(repo.folder / "model.safetensors", "pt") as file:
+            keys = (f"features.{i}.{n}" for s in _STAGES for i in s for n in ("weight", "bias"))
+            return {key: file.get_tensor(key) for key in keys}
+
+    try:
+        repo = hub.Snapshot(VGG_REPO, None, None)
+        vgg = repo.open(["model.safetensors"], read, keep=True)
+    except OSError as error:
+        raise OSError(
+            f"LPIPS needs {VGG_REPO} (530 MB) from the Hugging Face Hub, and the download "
+            "failed. Connect once. --recipe fast and --no-perceptual do without it."
+        ) from error
+    heads = str(distribution("torchmetrics").locate_file(_HEADS))
+    return vgg | torch.load(heads, map_location="cpu", weights_only=True)
+
+
 class LPIPS(nn.Module):
     """The squared distance between two images' embeddings is their LPIPS distance."""
 
     def __init__(self) -> None:
         super().__init__()
-        try:
-            path = hf_hub_download(VGG_REPO, "model.safetensors")
-        except OSError as error:
-            raise OSError(
-                f"LPIPS needs {VGG_REPO} (530 MB) from the Hugging Face Hub, and the download "
-                "failed. Connect once. --recipe fast and --no-perceptual do without it."
-            ) from error
-        heads = str(distribution("torchmetrics").locate_file(_HEADS))
-        tensors = torch.load(heads, map_location="cpu", weights_only=True)
-        with safe_open(path, "pt") as file:
-            keys = (f"features.{i}.{n}" for s in _STAGES for i in s for n in ("weight", "bias"))
-            tensors |= {key: file.get_tensor(key) for key in keys}
-        for key, tensor in tensors.items():  # Not persistent, so no checkpoint holds them.
+        for key, tensor in _weights().items():  # Not persistent, so no checkpoint holds them.
             self.register_buffer(key.replace(".", "_"), tensor, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from tqdm.auto import tqdm
 
 from leftmod.images import to_float
 from leftmod.models.view import GeneratorView
@@ -32,7 +33,9 @@ class Survey(nn.Module):
         # The first checkpoints hold twins but no shots, whose order rests on these two draws.
         latents = view.latents(LATENTS)
         shots = to_float(shots[torch.randperm(len(shots))[:MAX_SHOTS]]).to(latents.device)
-        samples = torch.cat([shrunk(view.draw(w)) for w in view.styles(latents[:count]).split(8)])
+        batches = view.styles(latents[:count]).split(8)
+        shown = tqdm(batches, desc="surveying", unit="batch", disable=None, leave=False, delay=2)
+        samples = torch.cat([shrunk(view.draw(w)) for w in shown])
         small = shrunk(shots)
         upright, negative = (_match(small, sign * samples) for sign in (1, -1))
         self.polarity = -1 if negative[1] > upright[1] + INVERSION_MARGIN else 1

@@ -1,6 +1,6 @@
 """A run's whole state in one file, which is replaced atomically."""
 
-import pickle
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from leftmod.files import replacing
+from leftmod.files import remove_scratch, replacing
 from leftmod.training.average import MovingAverage
 from leftmod.training.processes import from_main
 from leftmod.training.recipe import Recipe
@@ -46,8 +46,15 @@ class Checkpoint:
             "optimizers": [optimizer.state_dict() for optimizer in self.recipe.optimizers],
             "scaler": self.scaler.state_dict(),
         }
-        with replacing(self.folder / FILE_NAME) as scratch, scratch.open("wb") as file:
-            torch.save(state, file)
+        remove_scratch(self.folder)
+        try:
+            with replacing(self.folder / FILE_NAME) as scratch, scratch.open("wb") as file:
+                torch.save(state, file)
+        except (OSError, RuntimeError) as error:  # torch hides a full disk behind the latter.
+            raise OSError(
+                f"Cannot write a checkpoint in {self.folder} ({error.__context__ or error}). "
+                "Free some space. The same command then resumes from the last one."
+            ) from error
 
     def restore(self, overwrite: bool) -> int:
         """Load this run's saved state, if there is one, and return the number of steps done.
@@ -79,8 +86,12 @@ class Checkpoint:
     def _read(self, path: Path) -> dict[str, Any]:
         afresh = "pass --overwrite to start afresh"
         try:
+            with zipfile.ZipFile(path) as archive:  # torch does not check the checksums.
+                if archive.testzip():
+                    raise zipfile.BadZipFile
             state = torch.load(path, map_location="cpu", weights_only=True)
-        except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+            _ = int(state["format"]), state["identity"]
+        except Exception as error:  # Other bytes can raise nearly anything in a pickle.
             raise ValueError(f"The checkpoint {path} is damaged: {afresh}.") from error
         if state["format"] > FORMAT:
             raise ValueError(f"{path} was written by a newer leftmod. Upgrade, or {afresh}.")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from leftmod.digest import digest
 from leftmod.files import DamagedError, write_atomically
+from leftmod.limits import MAX_CHECKPOINT_BYTES, MAX_LAYERS, require_at_most
 from leftmod.models.readers.source import Source
 from leftmod.models.readers.weights import Network, NoDiscriminatorError, Weights
 from leftmod.models.stylegan2.styled import StyledGenerator
@@ -61,6 +62,9 @@ def read_network(source: Source, part: str, kind: type[Network]) -> Network:
     try:
         values = {k: tuple(v) if isinstance(v, list) else v for k, v in dict(entries or {}).items()}
         config = get_type_hints(kind.__init__)["config"](**values)
+        for name, hint in get_type_hints(type(config)).items():
+            if not _fits(name, getattr(config, name), hint):
+                raise ValueError(f"{name} is out of range")
     except (ValueError, TypeError) as error:
         raise DamagedError(
             f"{source.path / CONFIG_NAME} is damaged ({error!r}). Copy the base again."
@@ -72,12 +76,24 @@ def read_network(source: Source, part: str, kind: type[Network]) -> Network:
     return network
 
 
+def _fits(name: str, value: Any, hint: Any) -> bool:
+    """Layers are built before they are compared with the weights, so their number is bounded."""
+    if hint == tuple[int, ...]:
+        listed = isinstance(value, tuple) and len(value) <= MAX_LAYERS
+        return listed and all(type(each) is int and each > 0 for each in value)
+    if hint is int:
+        counts_layers = name.endswith(("depth", "blocks", "downs", "levels"))
+        return type(value) is int and 0 <= value <= (MAX_LAYERS if counts_layers else 2**31)
+    return hint != float | None or isinstance(value, int | float | None)
+
+
 def _checksum(tensors: dict[str, Tensor]) -> str:
     return digest(*(tensors[key] for key in sorted(tensors)))
 
 
 def _tensors(path: Path) -> dict[str, Tensor]:
     try:
+        require_at_most(path, MAX_CHECKPOINT_BYTES)
         with safetensors.safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             checksum = (file.metadata() or {}).get("checksum")

@@ -6,6 +6,7 @@ Each of the few globals that such files use has a stand-in here, and any other i
 import io
 import math
 import pickle
+import pickletools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, BinaryIO, Self
@@ -13,6 +14,8 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 import torch
 from torch import Tensor
+
+from leftmod.limits import MAX_PICKLE_OPERATIONS
 
 
 class Record(dict[str, Any]):
@@ -90,4 +93,14 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(file: BinaryIO) -> Any:
-    return _Unpickler(file).load()
+    if file.read(1) != pickle.PROTO:  # So that another kind of file is not read in.
+        raise pickle.UnpicklingError("It is not a binary pickle.")
+    file.seek(0)
+    content = io.BytesIO(file.read())
+    # The unpickler allocates whatever a length or a memo index asks for, so those are checked.
+    argument: Any
+    for count, (operation, argument, _) in enumerate(pickletools.genops(content)):
+        if count > MAX_PICKLE_OPERATIONS or ("PUT" in operation.name and argument > count + 1):
+            raise pickle.UnpicklingError("The pickle is larger than any network's.")
+    content.seek(0)
+    return _Unpickler(content).load()

@@ -1,0 +1,143 @@
+"""The playground: a web page for blending tasks and restyling a picture."""
+
+import html
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from leftmod.adapters import activating, list_adapters
+from leftmod.backbones import backbone_of
+from leftmod.extras import optional
+from leftmod.images import to_picture
+from leftmod.models.view import GeneratorView
+from leftmod.origin import base_name
+from leftmod.projection import Projection, project
+from leftmod.sampling import generate
+from leftmod.settings import MAX_SEED
+
+TABS = "leftmod.playground"  # The entry points of other packages' tabs, such as FUNIT's.
+SLOTS, SHOWN, LEAST_SIDE = 3, 8, 256
+MAX_UPLOAD = "100mb"
+
+
+def playground(generator: nn.Module) -> Any:
+    """Return a Gradio app for a generator and the tasks that it has. `serve` starts it."""
+    gr = gradio()
+    studio, tasks = _Studio(generator), list_adapters(generator)
+    hour = 3600  # For which uploads and results are kept.
+    with gr.Blocks(title="leftmod", analytics_enabled=False, delete_cache=(hour, hour)) as app:
+        gr.HTML(f"<h1>leftmod</h1>The base is <b>{html.escape(base_name(generator))}</b>.")
+        with gr.Tab("Blend"), gr.Row():
+            with gr.Column(scale=1):
+                if not tasks:
+                    gr.Markdown("There is no task yet. Run `leftmod-train --task sketches`.")
+                blend = [
+                    each for slot in range(min(SLOTS, len(tasks))) for each in _slot(tasks, slot)
+                ]
+                seed = gr.Number(0, label="Seed", precision=0, minimum=0, maximum=MAX_SEED - SHOWN)
+            with gr.Column(scale=2):
+                samples, controls = gallery("samples", "Samples"), [seed, *blend]
+                _follow([app.load, *(c.change for c in controls)], studio.sample, controls, samples)
+                if backbone_of(GeneratorView(generator).model).adversarial:
+                    photo, found = gr.File(label="Restyle a picture", height=110), gr.State()
+                    searched = photo.change(studio.find, photo, found)
+                    restyled = gallery("restyled", "Your picture, the base and the blend")
+                    searched.then(studio.restyle, [found, *blend], restyled)
+                    if blend:
+                        _follow(
+                            [c.change for c in blend], studio.restyle, [found, *blend], restyled
+                        )
+        for tab in entry_points(group=TABS):
+            with gr.Tab(tab.name):
+                tab.load()(app)
+    return app
+
+
+def serve(app: Any, port: int | None = None, *, host: str = "127.0.0.1", **options: Any) -> Any:
+    """Launch it with no public link and no fonts from the web, whatever the environment says."""
+    theme = gradio().themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
+    private = {"share": False, "ssr_mode": False, "mcp_server": False, "enable_monitoring": False}
+    looks = {"theme": theme, "footer_links": [], "max_file_size": MAX_UPLOAD}
+    return app.launch(server_name=host, server_port=port, **private | looks | options)
+
+
+def gradio() -> Any:
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    return optional("gradio")
+
+
+def gallery(name: str, label: str) -> Any:
+    looks = {"columns": 4, "format": "png", "height": "auto", "object_fit": "contain"}
+    return gradio().Gallery(label=label, elem_id=name, interactive=False, **looks)
+
+
+def shown(images: Tensor | list[Tensor]) -> list[Image.Image]:
+    """Enlarge small images by a whole factor, which a browser would blur."""
+    pictures = []
+    for picture in map(to_picture, images):
+        zoom = max(1, LEAST_SIDE // max(picture.size))
+        size = (zoom * picture.width, zoom * picture.height)
+        pictures.append(picture.resize(size, Image.Resampling.NEAREST))
+    return pictures
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Show a user's mistake on the page, as text."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise gradio().Error(html.escape(str(error)), print_exception=False) from error
+
+
+def _slot(tasks: list[str], slot: int) -> tuple[Any, Any]:
+    """The first task starts at full weight, and the others at none."""
+    gr, number = gradio(), slot + 1
+    with gr.Group():
+        task = gr.Dropdown(tasks, value=tasks[slot], label=f"Task {number}")
+        return task, gr.Slider(-1, 2, float(slot == 0), step=0.05, label=f"Weight {number}")
+
+
+def _follow(events: list[Any], draw: Callable[..., Any], inputs: list[Any], output: Any) -> None:
+    gradio().on(events, draw, inputs, output, trigger_mode="always_last", show_progress="minimal")
+
+
+class _Studio:
+    """The active task belongs to the model, so its visitors take turns."""
+
+    def __init__(self, generator: nn.Module) -> None:
+        self.generator, self.turn = generator, threading.Lock()
+
+    def sample(self, seed: int | None, *blend: Any) -> list[Image.Image]:
+        with self._blending(blend):
+            return shown(generate(self.generator, range(seed or 0, (seed or 0) + SHOWN)))
+
+    def find(self, photo: str | None) -> Projection | None:
+        with self._blending(()):
+            return project(self.generator, photo) if photo else None
+
+    def restyle(self, found: Projection | None, *blend: Any) -> list[Image.Image]:
+        if found is None:
+            return []
+        images = [found.picture]
+        for each in ((), blend):
+            with self._blending(each):
+                images.append(found.draw(self.generator))
+        return shown(torch.stack(images))
+
+    @contextmanager
+    def _blending(self, blend: tuple[Any, ...]) -> Iterator[None]:
+        """`blend` is each slot's task and weight in turn."""
+        weights: dict[str, float] = {}
+        for task, weight in zip(blend[::2], blend[1::2], strict=True):
+            if task and weight:
+                weights[task] = weights.get(task, 0) + weight
+        with self.turn, explained(), activating(self.generator, weights):
+            yield

@@ -1,0 +1,168 @@
+"""The manual's commands and snippets, and the examples, run as printed.
+
+Each page runs from top to bottom, in a folder that holds the files that its text speaks of. Runs
+are cut to a step or two, and downloads come from servers on loopback.
+"""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import funit.cli
+import leftmod
+from funit import official
+from funit.builtin import CONTENT, LOOKS
+from leftmod import downloads, interface, projection, scoring, training
+from leftmod.builtin import TASKS
+from leftmod.cli import main
+from leftmod.models.diffusion import Diffusion
+from leftmod.recipes import fast
+from tests import helpers
+from tests.nvidia import Persistent, nvidia_state, pickled
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PROGRAMS = {"leftmod": main, "leftmod-train": main.commands["train"], "funit": funit.cli.main}
+# These take minutes or a special machine even when cut short, so only their flags are checked.
+PARSED = re.compile(
+    r"(leftmod (pretrain|lifelong)|funit evaluate)|.*(--preset paper|data/looks|cifar/)"
+)
+NOT_OURS = ("pip", "python3", "hf", "pytest", "cp")
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(block):
+    for line in re.split(r"\n| && ", block.replace("\\\n", " ").replace(".venv/bin/", "")):
+        if words := shlex.split(line, comments=True):
+            yield words
+
+
+@pytest.fixture
+def short(monkeypatch, embedded):
+    """Make every long job short."""
+    fit, search, scores = training.fit, projection._search, scoring.evaluate
+
+    def briefly(recipe, data, steps, *others):
+        fit(recipe, data, min(steps, 2), *others)
+
+    for module in ("leftmod.few_shot", "leftmod.sequences", "funit.training", "funit.sharpening"):
+        monkeypatch.setattr(f"{module}.fit", briefly)
+    monkeypatch.setattr(fast, "MAX_SAMPLES", 4)
+    monkeypatch.setattr(projection, "_search", lambda v, d, _, rng: search(v, d, 2, rng))
+    monkeypatch.setattr(scoring, "evaluate", lambda *a, **k: scores(*a, **k | {"count": 4}))
+    monkeypatch.setattr(scoring, "scoring_lpips", lambda _: lambda x: x.flatten(1))
+    monkeypatch.setattr(interface, "serve", lambda app, *_, **__: app.get_api_info())
+
+
+@pytest.fixture
+def world(short, hub, monkeypatch):
+    """The reader's own files, models and variables."""
+    import diffusers
+
+    for name in ("photos", "data/held-out/sketches"):
+        shutil.copytree(TASKS["sketches"], name)
+    for name, source in {"meerkats": LOOKS["afro"], "more-dogs": CONTENT}.items():
+        shutil.copytree(source, name)
+    for name in ("me.png", "dog.jpg"):
+        shutil.copy(min(CONTENT.iterdir()), name)
+    helpers.write_classes(Path("animals"), "ab")
+    shutil.copytree("photos", "samples")
+    Path("network.pkl").write_bytes(
+        pickled(G_ema=Persistent(nvidia_state(helpers.tiny_generator())))
+    )
+    monkeypatch.setattr(downloads, "download", lambda *_, **__: Path("network.pkl"))
+    translator = helpers.tiny_translator()
+    state = {
+        official.translator_key(k, translator.config): v for k, v in translator.state_dict().items()
+    }
+    torch.save({"gen": state}, "animal149_gen.pt")
+    shutil.copytree(leftmod.builtin.BASES["portraits"], "my-base")
+    ddpm = Diffusion(helpers.tiny_unet(), diffusers.DDIMScheduler())
+    leftmod.push_to_hub(ddpm, "google/ddpm-cifar10-32", picture="me.png")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr("leftmod.backbones._registered", dict(leftmod.backbones._registered))
+
+
+def stock(text=""):
+    """Store the built-in tasks that a page uses and does not train."""
+    for task in TASKS:
+        trains = rf"(^|/)leftmod-train --task {task}|train\(\"{task}"
+        if not re.search(trains, text, re.MULTILINE):
+            model = helpers.learned(leftmod.load_generator("portraits"), task)
+            leftmod.AdapterStore().save(model, task)
+
+
+def check(words):
+    launched = "-m" in words and words[0] in ("torchrun", "accelerate")
+    words = words[words.index("-m") + 1 :] if launched else words
+    if words[0] == "python":
+        script = words[2].replace(".", "/") + ".py" if words[1] == "-m" else words[1]
+        flags = [word for word in words if word.startswith("--")]
+        assert (ROOT / script).is_file(), words
+        assert launched or all(map(flag_exists, flags)), words
+    elif words[0] not in NOT_OURS:
+        command = PROGRAMS[words[0]]
+        if launched or PARSED.match(" ".join(words)):
+            command.commands[words[1]].make_context(words[1], words[2:])
+        else:
+            result = helpers.run(*words[1:], command=command)
+            assert result.exit_code == 0, (words, result.stderr)
+
+
+def flag_exists(flag):
+    sources = (
+        path
+        for folder in ("examples", "benchmarks", "tests")
+        for path in (ROOT / folder).glob("*.py")
+    )
+    known = [p.opts + p.secondary_opts for p in funit.cli.main.commands["train"].params]
+    return any(flag in each for each in known) or any(f'"{flag}"' in p.read_text() for p in sources)
+
+
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
+def test_a_page_runs_as_printed(page, world):
+    stock("\n".join(code for _, code in blocks(page)))
+    names = {"leftmod": leftmod, "generator": helpers.tiny_generator()}
+    names["discriminator"] = helpers.tiny_discriminator()
+    for language, code in blocks(page):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        else:
+            for words in commands(code):
+                check(words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_pages_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "result", "times"),
+    [
+        ("own_loop.py --steps 2", "sepia.png", 1),
+        ("five_tasks.py", "was learned is 0\n", 5),
+        ("adapt_pipeline.py photos", "adapted.png", 1),
+        ("share_on_the_hub.py USER/sketches", "come back: True", 1),
+        ("translate.py", "translated.png", 1),
+    ],
+)
+def test_an_example_runs(line, result, times, world):
+    stock()
+    script, *arguments = line.split()
+    command = runpy.run_path(ROOT / "examples" / script)["main"]
+    assert helpers.run(*arguments, command=command).stdout.count(result) == times
+    assert not result.endswith(".png") or Path(result).is_file()
