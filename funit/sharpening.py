@@ -72,7 +72,7 @@ def sharpen(
     }
     folder = store.run_folder(task)
     data = TensorDataset(torch.cat([shots, shots.flip(3)]) if settings.flip else shots)
-    with held_by_main(store.training(task)):
+    with held_by_main(store.training(task, overwrite)):
         fit(recipe, data, settings.steps, settings, folder, identity, overwrite)
         if state.is_main_process:
             store.save(

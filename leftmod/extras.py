@@ -1,5 +1,7 @@
 """Libraries that only some users need."""
 
+import shlex
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -26,5 +28,5 @@ def optional(library: str) -> Any:
     except ModuleNotFoundError as error:
         raise MissingExtraError(
             f"This needs {library}, which is not installed ({error}). "
-            f'Run: pip install "leftmod[{_EXTRAS[library]}]"'
+            f'Run: {shlex.quote(sys.executable)} -m pip install "leftmod[{_EXTRAS[library]}]"'
         ) from error

@@ -2,8 +2,8 @@
 
 import copy
 import logging
+import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -89,9 +89,7 @@ def train(
         recipe, identity = recipe_for(student.to(state.device), discriminator, shots, settings)
     identity["base"] = base_digest
 
-    with held_by_main(store.training(task)):
-        if not overwrite:  # Another run may have finished meanwhile.
-            from_main(lambda: store.require_free(task))
+    with held_by_main(store.training(task, overwrite)):
         try:
             fit(recipe, recipe.data, steps, settings, run_folder, identity, overwrite)
         except FloatingPointError as error:
@@ -102,14 +100,14 @@ def train(
             kept = save_adapter(student, run_folder / "last-good", overwrite=True)
             raise FloatingPointError(f"{error} The last good adapter is in {kept}.") from error
         if state.is_main_process:
-            previous = None
-            with suppress(ValueError, OSError):
-                previous = Adapter.read(store.folder(task))
+            replaced = _set_aside(store, task)
             store_trained(store, student, task, settings, paths[0].parent, len(shots), overwrite)
             (run_folder / CHECKPOINT_NAME).unlink(missing_ok=True)
-            if not _review(student, task, shots, store.picture(task)) and previous:
-                previous.write(run_folder / "last-good")
-                logger.warning("The adapter that it replaced is in %s.", run_folder / "last-good")
+            sound = _review(student, task, shots, store.picture(task))
+            if replaced and sound:
+                shutil.rmtree(replaced)
+            elif replaced:
+                logger.warning("The adapter that it replaced is in %s.", replaced)
     state.wait_for_everyone()
     copy_adapter(student, generator, task)
     return generator
@@ -151,6 +149,16 @@ def store_trained(
     """Store a task with its settings, and note the folder of its `count` shots."""
     store.save(model, task, overwrite, training=settings.identity() | {"images": count})
     store.note_shots(task, shots)
+
+
+def _set_aside(store: AdapterStore, task: str) -> Path | None:
+    """Copy a stored task, in case its replacement turns out badly."""
+    try:
+        adapter = Adapter.read(store.folder(task))
+    except (ValueError, OSError):  # There is none, or none worth keeping.
+        return None
+    adapter.write(folder := store.run_folder(task) / f"replaced-{adapter.config.checksum[:8]}")
+    return folder
 
 
 def _built_in(task: str) -> Path:

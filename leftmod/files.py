@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -12,12 +12,18 @@ class DamagedError(ValueError):
     """A file is not as it was written, so fetching it again may help."""
 
 
+def raise_if_out_of_memory(error: Exception) -> None:
+    """That is no sign of a damaged file. torch reports it as a plain RuntimeError."""
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        raise error
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, outdated: Iterable[Path] = ()) -> Iterator[Path]:
     """Yield a scratch path to write to, which takes the place of `path` once it is on disk.
 
     If a folder is written there, its files go into `path` one by one, the deepest first and
-    the configs last, and whatever else `path` holds stays.
+    the configs last, and whatever else `path` holds stays. `outdated` files go just before.
     """
     path = path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,6 +35,8 @@ def replacing(path: Path) -> Iterator[Path]:
         for written in files:
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
+        for each in outdated:
+            each.unlink(missing_ok=True)
         if not (scratch.is_dir() and path.is_dir()):
             files = [scratch]
         for written in sorted(files, key=lambda each: (-len(each.parts), each.suffix == ".json")):
@@ -44,9 +52,9 @@ def write_atomically(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
-def remove_scratch(folder: Path) -> None:
-    """Delete what killed writers left behind. No other may be at work in the folder."""
-    for path in folder.glob(f".{'[0-9a-f]' * 32}*"):
+def remove_scratch(folder: Path, suffix: str = "") -> None:
+    """Delete what killed writers left behind. No other may be at work on such files."""
+    for path in folder.glob(f".{'[0-9a-f]' * 32}*{suffix}"):
         _remove(path)
 
 

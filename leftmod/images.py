@@ -2,6 +2,7 @@
 
 import io
 import logging
+import mmap
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import pillow_heif
@@ -24,6 +26,8 @@ logger = logging.getLogger("leftmod")
 _NOT_READ = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 # Photos that would otherwise be left out of training without a word.
 _UNDECODED_SUFFIXES = {".jxl"}
+# Pillow would take these for TIFFs, and read the small preview.
+_RAW_SUFFIXES = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2"}
 MAX_ASPECT = 50
 _opening = threading.Lock()
 
@@ -133,7 +137,7 @@ def to_picture(image: Tensor) -> Image.Image:
 @cache
 def _formats() -> list[str]:
     Image.init()
-    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+    pillow_heif.register_heif_opener()
     return [name for name in Image.ID if name not in _NOT_READ]
 
 
@@ -145,6 +149,9 @@ def _suffixes() -> set[str]:
 
 def is_image(path: Path) -> bool:
     if path.name.startswith(".") or path.is_dir():
+        return False
+    if path.suffix.lower() in _RAW_SUFFIXES:
+        logger.warning("Leaving out the raw file %s. To use it, export it as JPEG.", path)
         return False
     if path.suffix.lower() in _suffixes():
         return True
@@ -173,7 +180,9 @@ def _upright(image: Image.Image, side: int) -> Image.Image:
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with _open(path) as image:
-            if image.format in ("JPEG", "MPO") and _ends_in_zeros(path):
+            if image.format in ("JPEG", "MPO") and _ends_in_zeros(
+                path, cast(BinaryIO, image.fp).tell()
+            ):
                 raise OSError("its end is missing")
             yield image
     except Image.DecompressionBombError as error:
@@ -198,10 +207,10 @@ def _open(path: Path) -> Image.Image:
     return image
 
 
-def _ends_in_zeros(path: Path) -> bool:
-    """An unfinished download leaves a JPEG's last scan so, and the decoder draws it in silence."""
-    content = path.read_bytes()
-    return content.endswith(bytes(64)) and content.rfind(b"\xff\xda") > content.rfind(b"\xff\xd9")
+def _ends_in_zeros(path: Path, scan: int) -> bool:
+    """An unfinished download leaves a JPEG so, with no end mark, and it decodes in silence."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content[-64:] == bytes(64) and content.find(b"\xff\xd9", scan) < 0
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

@@ -98,7 +98,7 @@ def _property(plain: type[nn.Module], name: str) -> property:
     def read(layer: Any) -> Tensor | bool:
         if name == "training":
             return False
-        return layer._modules[name + SUFFIX](base_tensor(layer, name))
+        return layer._modules[name + SUFFIX].forward(base_tensor(layer, name))
 
     def write(layer: nn.Module, value: Any) -> None:
         if isinstance(descriptor := getattr(plain, name, None), property):

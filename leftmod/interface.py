@@ -2,9 +2,12 @@
 
 import html
 import os
+import re
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -65,12 +68,32 @@ def serve(app: Any, port: int | None = None, *, host: str = "127.0.0.1", **optio
     theme = gradio().themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
     private = {"share": False, "ssr_mode": False, "mcp_server": False, "enable_monitoring": False}
     looks = {"theme": theme, "footer_links": [], "max_file_size": MAX_UPLOAD}
-    return app.launch(server_name=host, server_port=port, **private | looks | options)
+    private |= {"run_history": False}
+    guard: dict[str, Any] = {"app_kwargs": {"middleware": [(_without_relay, (), {})]}}
+    return app.launch(server_name=host, server_port=port, **private | looks | guard | options)
+
+
+def _without_relay(app: Any) -> Any:
+    """Gradio would fetch any public address for a visitor, and pass on the answer."""
+
+    async def guarded(scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if re.search(r"/(file|proxy)[=/]\s*https?:", scope.get("path", ""), re.IGNORECASE):
+            scope = scope | {"path": "/gradio_api/file=nothing"}  # Which it refuses.
+        await app(scope, receive, send)
+
+    return guarded
 
 
 def gradio() -> Any:
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    os.environ.setdefault("GRADIO_TEMP_DIR", _uploads().name)  # Gradio serves all that is in it.
     return optional("gradio")
+
+
+@cache
+def _uploads() -> tempfile.TemporaryDirectory[str]:
+    """Return a folder that only this user can read, and that goes when the process ends."""
+    return tempfile.TemporaryDirectory(prefix="leftmod-")
 
 
 def gallery(name: str, label: str) -> Any:

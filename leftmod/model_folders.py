@@ -27,9 +27,8 @@ def replace_model(out: Path, save: Callable[[Path], None]) -> None:
 
     def job() -> None:
         remove_scratch(out)
-        with replacing(out) as scratch:
+        # The old marks go first, so that a crash cannot pass off a mix of two models as one.
+        with replacing(out, outdated=[out / name for name in MARKS]) as scratch:
             save(scratch)
-            for name in MARKS:  # So that a crash cannot pass off a mix of two models as one.
-                (out / name).unlink(missing_ok=True)
 
     from_main(job)

@@ -22,6 +22,7 @@ from leftmod.loading import load_generator
 from leftmod.metrics.diversity import hardest_order
 from leftmod.metrics.features import Features
 from leftmod.metrics.lpips import scoring_lpips
+from leftmod.model_folders import training_into
 from leftmod.models.view import GeneratorView
 from leftmod.plots import plot_forgetting, require_plotting
 from leftmod.sampling import generate
@@ -87,17 +88,20 @@ def lifelong(
         tasks = [tasks[index - 1] for index in order[1:]]
 
     scoring = {"count": count, "features": features}
-    report = {
-        "order": [task.name for task in tasks],
-        "training": settings.identity(),
-        "baseline_rates": {name: each.rate for name, each in learners.items() if each.rate},
-        "methods": {
-            name: _sequence(learner, tasks, discriminator, steps, out / name, overwrite, scoring)
-            for name, learner in learners.items()
-        },
-    }
-    plot_forgetting(report["methods"], out / PLOT_NAME)
-    write_atomically(out / REPORT_NAME, (json.dumps(report, indent=1) + "\n").encode())
+    with training_into(out, overwrite=True):
+        report = {
+            "order": [task.name for task in tasks],
+            "training": settings.identity(),
+            "baseline_rates": {name: each.rate for name, each in learners.items() if each.rate},
+            "methods": {
+                name: _sequence(
+                    learner, tasks, discriminator, steps, out / name, overwrite, scoring
+                )
+                for name, learner in learners.items()
+            },
+        }
+        plot_forgetting(report["methods"], out / PLOT_NAME)
+        write_atomically(out / REPORT_NAME, (json.dumps(report, indent=1) + "\n").encode())
     return report
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
@@ -49,9 +49,11 @@ class AdapterStore:
         if self.path.is_file():
             raise NotADirectoryError(f"The store {self.path} is a file. Pass a folder.")
 
-    def tasks(self) -> list[str]:
+    def tasks(self, base: str | None = None) -> list[str]:
+        """List all tasks, or those of the base that `leftmod list` calls `base`."""
         names = (path.parent.name for path in self.path.glob(f"*/{CONFIG_NAME}"))
-        return sorted(unquote(name) for name in names if not name.startswith((".", "_")))
+        tasks = sorted(unquote(name) for name in names if not name.startswith((".", "_")))
+        return [task for task in tasks if base is None or self.config(task).base == base]
 
     def __contains__(self, task: str) -> bool:
         return (self.folder(task) / CONFIG_NAME).exists()
@@ -160,10 +162,14 @@ class AdapterStore:
                 return Path(folder)
         return None
 
-    def training(self, task: str) -> AbstractContextManager[None]:
+    @contextmanager
+    def training(self, task: str, overwrite: bool = True) -> Iterator[None]:
         """Keep the task's run folder to this process, or raise if another has it."""
         refusal = f"Another process is training {task!r} in {self.path}"
-        return exclusively(self._lock_file(task, "train"), refusal)
+        with exclusively(self._lock_file(task, "train"), refusal):
+            if not overwrite:  # Another run may have finished since this one began.
+                self.require_free(task)
+            yield
 
     def _writing(self, task: str) -> AbstractContextManager[object]:
         from filelock import FileLock

@@ -7,15 +7,14 @@ writer must first clear that mark from the memory. With no copy left, clearing i
 import threading
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 
 lazy_copy = torch._lazy_clone  # It shares its memory until either side is written to.
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-# A new object for each marking, so that one watcher's marking hides no write from another.
-_markings: WeakKeyDictionary[UntypedStorage, object] = WeakKeyDictionary()
+# The memory holds a new object for each marking, so that one watcher's hides no write from another.
+_MARKING = "_left_marking"
 _marking = threading.Lock()
 
 
@@ -29,21 +28,21 @@ def watch(tensors: Sequence[Tensor]) -> list[Any] | None:
         if tensor.is_cpu and memory.is_shared():
             return None
         with _marking:
-            if not _is_marked(tensor) or memory not in _markings:
+            if not _is_marked(tensor) or not hasattr(memory, _MARKING):
                 try:
                     lazy_copy(tensor.detach())
                 except RuntimeError:  # Its allocator cannot be marked, as that of pinned memory.
                     return None
-                _markings[memory] = object()
-    return seen if all(seen := state(tensors)) else None
+                setattr(memory, _MARKING, object())
+    return state(tensors) or None
 
 
 def state(tensors: Sequence[Tensor]) -> list[Any]:
-    return [
-        _is_marked(each)
-        and (_markings.get(each.untyped_storage()), each.storage_offset(), each.stride())
-        for each in tensors
-    ]
+    """Return nothing if one of them has lost its mark."""
+    if not all(map(_is_marked, tensors)):
+        return []
+    markings = [getattr(memory, _MARKING, None) for memory in map(Tensor.untyped_storage, tensors)]
+    return [*markings, *map(Tensor.storage_offset, tensors), *map(Tensor.stride, tensors)]
 
 
 def take_from_file(parameter: Tensor) -> None:

@@ -111,8 +111,9 @@ def test_a_small_file_cannot_ask_for_much_memory(base, monkeypatch):
         "packed.pt": "holds 1,000,000 bytes",
         "deep": "mapping_depth is out of range",
     }.items():
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(ValueError, match=message) as refusal:
             leftmod.load_generator(name)
+        assert not isinstance(refusal.value.__cause__, MemoryError)
 
 
 def test_configs_as_an_editor_saves_them_read_the_same(base, z):

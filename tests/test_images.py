@@ -66,6 +66,7 @@ def test_other_files_are_ignored(tmp_path):
     for name in (".DS_Store", "._00000.png", "notes.txt", "Thumbs.db"):
         Path(name).write_text("P1 is the best one")
     Path("logo.eps").write_text("%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n")
+    Image.new("RGB", (8, 8)).save("00000.DNG", "TIFF")
     write_pictures(tmp_path / "rejects", 1)
     assert_same(leftmod.load_images(tmp_path, 8), expected)
 
@@ -79,9 +80,9 @@ def test_a_picture_that_cannot_be_read_is_named(tmp_path, name):
 
 
 def test_a_jpeg_whose_download_stopped_is_refused_and_a_padded_one_is_not(tmp_path):
-    Image.effect_noise((64, 64), 50).save("a.jpg")
+    Image.effect_noise((64, 64), 50).save("a.jpg", comment=b"a thumbnail \xff\xd9")
     expected, whole = leftmod.load_images(tmp_path, 8), Path("a.jpg").read_bytes()
-    Path("a.jpg").write_bytes(whole + bytes(500))
+    Path("a.jpg").write_bytes(whole + b"a trailer \xff\xda" + bytes(500))
     assert_same(leftmod.load_images(tmp_path, 8), expected)
     Path("a.jpg").write_bytes(whole[:-500] + bytes(500))
     with pytest.raises(ValueError, match="its end is missing"):

@@ -59,6 +59,7 @@ def short(monkeypatch, embedded):
     monkeypatch.setattr(projection, "_search", lambda v, d, _, rng: search(v, d, 2, rng))
     monkeypatch.setattr(scoring, "evaluate", lambda *a, **k: scores(*a, **k | {"count": 4}))
     monkeypatch.setattr(scoring, "scoring_lpips", lambda _: lambda x: x.flatten(1))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(interface, "serve", lambda app, *_, **__: app.get_api_info())
 
 
@@ -105,9 +106,9 @@ def check(words):
     words = words[words.index("-m") + 1 :] if launched else words
     if words[0] == "python":
         script = words[2].replace(".", "/") + ".py" if words[1] == "-m" else words[1]
-        flags = [word for word in words if word.startswith("--")]
-        assert (ROOT / script).is_file(), words
-        assert launched or all(map(flag_exists, flags)), words
+        text = (ROOT / script).read_text()
+        passed_on = "--paired" in words  # To `funit train`.
+        assert passed_on or all(f'"{word}"' in text for word in words if word[:2] == "--"), words
     elif words[0] not in NOT_OURS:
         command = PROGRAMS[words[0]]
         if launched or PARSED.match(" ".join(words)):
@@ -115,16 +116,6 @@ def check(words):
         else:
             result = helpers.run(*words[1:], command=command)
             assert result.exit_code == 0, (words, result.stderr)
-
-
-def flag_exists(flag):
-    sources = (
-        path
-        for folder in ("examples", "benchmarks", "tests")
-        for path in (ROOT / folder).glob("*.py")
-    )
-    known = [p.opts + p.secondary_opts for p in funit.cli.main.commands["train"].params]
-    return any(flag in each for each in known) or any(f'"{flag}"' in p.read_text() for p in sources)
 
 
 @pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)

@@ -5,6 +5,9 @@ import os
 import runpy
 import shutil
 from pathlib import Path
+from unittest import mock
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import numpy as np
 import psutil
@@ -18,7 +21,8 @@ import leftmod
 from funit.builtin import CONTENT
 from leftmod import interface, projection
 from leftmod.images import to_levels
-from tests.helpers import learned, run
+from leftmod.origin import record_origin
+from tests.helpers import learned, run, tiny_generator
 
 ROOT, SCREENSHOT = Path(__file__).parents[1], os.environ.get("SCREENSHOT")
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -32,6 +36,7 @@ def store():
     store = leftmod.AdapterStore()
     for task in ("martians", "sketches", f"z{MARKUP}"):
         store.save(learned(leftmod.load_generator("portraits"), task), task)
+    store.save(learned(tiny_generator(), "other base"), "other base")
     return store
 
 
@@ -47,6 +52,7 @@ def url(store, monkeypatch):
         apps.append(app)
         serve(app, port, prevent_thread_lock=True)
 
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(interface, "serve", without_waiting)
     if not SCREENSHOT:
         monkeypatch.setitem(projection.project.__wrapped__.__kwdefaults__, "steps", 3)
@@ -56,7 +62,7 @@ def url(store, monkeypatch):
     assert {each.laddr.ip for each in sockets if each.laddr.port == app.server_port} == {
         "127.0.0.1"
     }
-    assert not app.analytics_enabled and not app.share
+    assert not app.analytics_enabled
     yield app.local_url
     app.close()
 
@@ -92,8 +98,8 @@ def wait_for_image(page, gallery, index, image):
 
 
 def test_a_visitor_blends_restyles_and_translates(page, store):
-    generator = store.load_all(leftmod.load_generator("portraits"))
-    first, second, third = store.tasks()[:3]
+    generator = store.load_all(leftmod.load_generator("portraits"), store.tasks("portraits"))
+    first, second, third = store.tasks("portraits")[:3]
 
     def expect_samples(blend, seed):
         leftmod.set_adapter(generator, blend)
@@ -127,7 +133,35 @@ def test_a_visitor_blends_restyles_and_translates(page, store):
     wait_for_image(page, "translations", 0, next(funit.translate(funit.load(), photo, "mohawk")))
 
 
+def test_the_environment_cannot_open_a_public_link(monkeypatch):
+    monkeypatch.setenv("GRADIO_SHARE", "True")
+    interface.serve(app := mock.Mock())
+    assert app.launch.call_args.kwargs["share"] is False
+
+
+def test_the_server_relays_no_address(url, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "gradio.routes.client_utils.is_http_url_like", lambda text: asked.append(text)
+    )
+    with pytest.raises(HTTPError, match="403"):
+        urlopen(f"{url}gradio_api/file={url}config")
+    assert asked == ["nothing"]
+
+
+def test_a_bases_name_and_an_error_stay_text():
+    record_origin(generator := tiny_generator(), MARKUP)
+    texts = [
+        str(getattr(each, "value", "")) for each in leftmod.playground(generator).blocks.values()
+    ]
+    with pytest.raises(Exception) as shown, interface.explained():
+        raise ValueError(MARKUP)
+    for text in (shown.value.message, *(each for each in texts if "onerror" in each)):
+        assert "&lt;img" in text
+    assert any("onerror" in each for each in texts)
+
+
 def test_the_space_builds_its_page_from_the_store(store):
     app = runpy.run_path(ROOT / "examples/space/app.py")["app"]
     menus = [each for each in app.blocks.values() if getattr(each, "label", "") == "Task 1"]
-    assert [value for _, value in menus[0].choices] == store.tasks()
+    assert [value for _, value in menus[0].choices] == store.tasks("portraits")

@@ -217,4 +217,5 @@ def test_a_run_that_went_wrong_says_so_and_keeps_what_it_replaced(
     monkeypatch.setattr("leftmod.few_shot.generate", lambda *_: next(drawn))
     leftmod.train("t", shots, base, steps=1, overwrite=True)
     assert word in caplog.text
-    assert_same(images(leftmod.load_adapter(tiny_generator(), "adapters/_runs/t/last-good")), good)
+    (kept,) = Path("adapters/_runs/t").glob("replaced-*")
+    assert_same(images(leftmod.load_adapter(tiny_generator(), kept)), good)

@@ -1,15 +1,18 @@
 """`leftmod playground`."""
 
+import signal
+import statistics
 from pathlib import Path
 
 import click
 
 from leftmod.cli import common, tasks
+from leftmod.origin import shared_name
 from leftmod.store import AdapterStore
 
 
 @click.command(cls=common.Command)
-@click.option("--task", "names", multiple=True, help="A task to offer. [default: every task]")
+@click.option("--task", "names", multiple=True, help="A task to offer. [default: all of one base]")
 @tasks.base_option
 @click.option("--port", type=click.IntRange(1, 65535), help="[default: the first free from 7860]")
 @common.store_option
@@ -22,5 +25,18 @@ def playground(names: tuple[str, ...], base: str | None, port: int | None, store
 
     interface.gradio()  # A missing extra shows before the base is opened.
     adapters = AdapterStore(store)
-    generator = tasks.generator_for(names or tasks.drawing_tasks(adapters), base, adapters)
+    generator = tasks.generator_for(names or _of_one_base(adapters, base), base, adapters)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that uploads are deleted.
     interface.serve(interface.playground(generator), port)
+
+
+def _of_one_base(store: AdapterStore, base: str | None) -> list[str]:
+    """Return the tasks of `base`, or else those of the base that has the most."""
+    bases = {task: store.config(task).base for task in tasks.drawing_tasks(store)}
+    if base is None:
+        wanted = statistics.mode(bases.values()) if bases else None
+    else:
+        wanted = shared_name(str(Path(base).resolve()) if Path(base).exists() else base)
+    if others := [task for task in bases if bases[task] != wanted]:
+        click.echo(f"Leaving out {others}, of other bases. Choose them with --task.", err=True)
+    return [task for task in bases if bases[task] == wanted]

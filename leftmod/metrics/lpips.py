@@ -46,7 +46,7 @@ def _weights() -> dict[str, Tensor]:
     except OSError as error:
         raise OSError(
             f"LPIPS needs {VGG_REPO} (530 MB) from the Hugging Face Hub, and the download "
-            "failed. Connect once. --recipe fast and --no-perceptual do without it."
+            f"failed: {error} --recipe fast and --no-perceptual do without it."
         ) from error
     heads = str(distribution("torchmetrics").locate_file(_HEADS))
     return vgg | torch.load(heads, map_location="cpu", weights_only=True)

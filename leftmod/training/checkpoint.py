@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from leftmod.files import remove_scratch, replacing
+from leftmod.files import raise_if_out_of_memory, remove_scratch, replacing
 from leftmod.training.average import MovingAverage
 from leftmod.training.processes import from_main
 from leftmod.training.recipe import Recipe
@@ -46,7 +46,7 @@ class Checkpoint:
             "optimizers": [optimizer.state_dict() for optimizer in self.recipe.optimizers],
             "scaler": self.scaler.state_dict(),
         }
-        remove_scratch(self.folder)
+        remove_scratch(self.folder, ".pt")
         try:
             with replacing(self.folder / FILE_NAME) as scratch, scratch.open("wb") as file:
                 torch.save(state, file)
@@ -92,6 +92,7 @@ class Checkpoint:
             state = torch.load(path, map_location="cpu", weights_only=True)
             _ = int(state["format"]), state["identity"]
         except Exception as error:  # Other bytes can raise nearly anything in a pickle.
+            raise_if_out_of_memory(error)
             raise ValueError(f"The checkpoint {path} is damaged: {afresh}.") from error
         if state["format"] > FORMAT:
             raise ValueError(f"{path} was written by a newer leftmod. Upgrade, or {afresh}.")

@@ -80,10 +80,10 @@ def _fits(name: str, value: Any, hint: Any) -> bool:
     """Layers are built before they are compared with the weights, so their number is bounded."""
     if hint == tuple[int, ...]:
         listed = isinstance(value, tuple) and len(value) <= MAX_LAYERS
-        return listed and all(type(each) is int and each > 0 for each in value)
+        return listed and all(type(each) is int and abs(each) <= 2**31 for each in value)
     if hint is int:
         counts_layers = name.endswith(("depth", "blocks", "downs", "levels"))
-        return type(value) is int and 0 <= value <= (MAX_LAYERS if counts_layers else 2**31)
+        return type(value) is int and abs(value) <= (MAX_LAYERS if counts_layers else 2**31)
     return hint != float | None or isinstance(value, int | float | None)
 
 

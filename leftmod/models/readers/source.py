@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from leftmod.files import DamagedError
+from leftmod.files import DamagedError, raise_if_out_of_memory
 from leftmod.limits import MAX_CHECKPOINT_BYTES, MAX_CONFIG_BYTES, require_at_most
 from leftmod.models.readers.pickles import unpickle
 
@@ -116,4 +116,5 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (ArithmeticError, LookupError, RuntimeError, TypeError) as error:
+        raise_if_out_of_memory(error)
         raise DamagedError(f"{path} is damaged ({error!r}). Copy or download it again.") from error

@@ -29,18 +29,15 @@ class WindowAttention(nn.Module):
         for piece in pieces(x, multiple=size):
             q, k, v = einops.rearrange(
                 to_qkv(norm(x.index_select(1, order[piece]))),
-                "b (window token) (part head d) -> part b (window head) token d",
+                "b (window token) (part head d) -> part (b window) head token d",
                 **{"token": size, "part": 3, "head": self.heads},
             ).unbind()
-            region = regions[piece].view(-1, 1, size, 1)
-            mask = (bias + APART * (region != region.mT)).flatten(0, 1)[None]
-            mixed.append(
-                einops.rearrange(
-                    F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype)),
-                    "b (window head) token d -> b (window token) (head d)",
-                    head=self.heads,
-                )
-            )
+            mask = bias[None]
+            if self.shift:
+                region = regions[piece].repeat(x.shape[0]).view(-1, 1, size, 1)
+                mask = torch.where(region == region.mT, bias, bias + APART)
+            heads = F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype))
+            mixed.append(heads.transpose(1, 2).reshape(x.shape[0], -1, self.heads * q.shape[3]))
         return torch.cat(mixed, dim=1).index_select(1, order.argsort())
 
     def _windows(self, side: int) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ from leftmod.models.stylegan2.resample import upsample
 from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.models.styleswin.attention import WindowAttention
 from leftmod.models.styleswin.pieces import pieces, tokenwise
+from leftmod.modes import is_eager
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,11 @@ class Block(nn.Module):
             mixed.append(attend(tokens, x.shape[1], norm, partial(self.qkv, only=own.flatten())))
         tokens = tokenwise(lambda t, *halves: t + self.proj(torch.cat(halves, 2)), tokens, *mixed)
         norm = self.norm2(tokens, w)
-        return tokenwise(lambda t: t + self.fc2(F.gelu(self.fc1(norm(t)))), tokens).view(x.shape)
+        return tokenwise(lambda t: t + self.fc2(_gelu(self.fc1(norm(t)))), tokens).view(x.shape)
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return torch.ops.aten.gelu_(x) if is_eager() and not x.requires_grad else F.gelu(x)
 
 
 class Grow(nn.Module):
@@ -92,15 +97,16 @@ class Grow(nn.Module):
             lambda t: self.reduction(self.norm(t)), larger.permute(0, 2, 3, 1).flatten(1, 2)
         )
         x = x.unflatten(1, larger.shape[2:])
-        return x + self.alpha * position_code(x.shape[1], x.shape[3], x.device).to(self.alpha)
+        waves = self.alpha * position_code(x.shape[1], x.shape[3], x.device).to(self.alpha)
+        half = waves.shape[1]
+        return (x + F.pad(waves, (0, half))).add_(F.pad(waves, (half, 0))[:, None])
 
 
 def position_code(side: int, channels: int, device: torch.device) -> Tensor:
-    """Return [side, side, channels], in quarters: sin x, cos x, sin y, cos y."""
+    """Return [side, channels / 2]: the sines and the cosines, for a column or for a row."""
     frequencies = torch.logspace(0, -4, channels // 4, device=device)
     angles = torch.arange(1, side + 1, device=device)[:, None] * frequencies
-    waves = torch.cat([angles.sin(), angles.cos()], dim=1).expand(side, -1, -1)
-    return torch.cat([waves, waves.transpose(0, 1)], dim=2)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
 class Synthesis(nn.Module):
