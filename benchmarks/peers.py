@@ -62,12 +62,12 @@ def lora_sampling(device: torch.device) -> Work:
     return [(1 / count, computing_in(fastest_dtype(device), device)(sample))]
 
 
-def bare_forward(device: torch.device) -> Work:
-    return workloads.forward(ddpm(device).unet, device)
+def bare_forward(batch: int, device: torch.device) -> Work:
+    return workloads.forward(ddpm(device).unet, batch, device)
 
 
-def lora_forward(device: torch.device) -> Work:
-    return workloads.forward(with_lora(ddpm(device).unet), device)
+def lora_forward(batch: int, device: torch.device) -> Work:
+    return workloads.forward(with_lora(ddpm(device).unet), batch, device)
 
 
 def fidelity(count: int, device: torch.device) -> Work:

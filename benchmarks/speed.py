@@ -32,6 +32,12 @@ class Job:
     counted: bool = True
 
 
+def forward(batch: int) -> Job:
+    kinds = {"no adapter": peers.bare_forward, "LoRA": peers.lora_forward}
+    others: dict[str, Contender] = {name: partial(kinds[name], batch) for name in kinds}
+    return Job(partial(ours.adapted_forward, batch), others, 100 // batch, any_precision=False)
+
+
 def jobs(device: torch.device, scored: int) -> dict[str, Job]:
     on_cpu, side = device.type == "cpu", 64 if device.type == "cpu" else 256
     long = 0 if on_cpu else 3  # A step of many seconds needs no warming up.
@@ -54,12 +60,8 @@ def jobs(device: torch.device, scored: int) -> dict[str, Job]:
         "diffusion-sampling": Job(
             ours.diffusion_sampling, {"diffusers, LoRA": peers.lora_sampling}
         ),
-        "forward": Job(
-            ours.adapted_forward,
-            {"no adapter": peers.bare_forward, "LoRA": peers.lora_forward},
-            rounds=100,
-            any_precision=False,
-        ),
+        "forward-1": forward(1),
+        "forward-4": forward(4),
         "b-lpips": Job(ours.b_lpips, rounds=0, any_precision=False),
         "funit-step": Job(ours.funit_step, rounds=long),
         "funit-translation": Job(ours.funit_translation),

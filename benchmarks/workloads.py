@@ -93,14 +93,15 @@ def diffusion_sampling(dtype: torch.dtype, device: torch.device) -> Work:
     return [(1 / count, sample)]
 
 
-def forward(unet: nn.Module, device: torch.device) -> Work:
-    """One image, so that an adapter's cost is spread over the least work."""
-    noise = torch.randn(1, 3, 32, 32, device=device)
+def forward(unet: nn.Module, batch: int, device: torch.device) -> Work:
+    noise = torch.randn(batch, 3, 32, 32, device=device)
     return [(1, torch.no_grad()(partial(unet.to(device).eval(), noise, 500)))]
 
 
-def adapted_forward(dtype: torch.dtype, device: torch.device) -> Work:
-    return forward(leftmod.wrap(leftmod.load_generator(DDPM)).unet.requires_grad_(False), device)
+def adapted_forward(batch: int, dtype: torch.dtype, device: torch.device) -> Work:
+    return forward(
+        leftmod.wrap(leftmod.load_generator(DDPM)).unet.requires_grad_(False), batch, device
+    )
 
 
 def b_lpips(dtype: torch.dtype, device: torch.device) -> Work:

@@ -114,7 +114,7 @@ def test_a_visitor_blends_restyles_and_translates(page, store):
     page.get_by_label("range slider for Weight 2").fill("1")
     expect_samples({first: 1, third: 1}, 16)
 
-    upload, photo = page.locator("input[type=file]").first, sorted(CONTENT.iterdir())[0]
+    upload, photo = page.locator("input[type=file]").first, max(CONTENT.iterdir())
     upload.set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"no picture"})
     expect(page.get_by_text("Cannot read the image")).to_be_visible()
     page.reload() if not SCREENSHOT else page.get_by_label("Close").first.click()
@@ -122,7 +122,7 @@ def test_a_visitor_blends_restyles_and_translates(page, store):
         page.get_by_label("Clear").first.click()
     upload.set_input_files(photo)
     expect(page.locator("#restyled img")).to_have_count(3)
-    wait_for_image(page, "restyled", 0, leftmod.load_images(CONTENT, 64)[0] / 127.5 - 1)
+    wait_for_image(page, "restyled", 0, leftmod.load_images(CONTENT, 64)[-1] / 127.5 - 1)
     if SCREENSHOT:
         page.wait_for_timeout(1000)
         page.screenshot(path=ROOT / SCREENSHOT, full_page=True)
@@ -130,7 +130,7 @@ def test_a_visitor_blends_restyles_and_translates(page, store):
     page.get_by_role("tab", name="Translate").click()
     page.get_by_label("Look", exact=True).click()
     page.get_by_role("option", name="mohawk").click()
-    wait_for_image(page, "translations", 0, next(funit.translate(funit.load(), photo, "mohawk")))
+    wait_for_image(page, "translations", 0, next(funit.translate(funit.load(), CONTENT, "mohawk")))
 
 
 def test_the_environment_cannot_open_a_public_link(monkeypatch):
