@@ -30,12 +30,13 @@ class Job:
     rounds: int = 3
     any_precision: bool = True
     counted: bool = True
+    apart: bool = True
 
 
 def forward(batch: int) -> Job:
     kinds = {"no adapter": peers.bare_forward, "LoRA": peers.lora_forward}
     others: dict[str, Contender] = {name: partial(kinds[name], batch) for name in kinds}
-    return Job(partial(ours.adapted_forward, batch), others, 100 // batch, any_precision=False)
+    return Job(partial(ours.adapted_forward, batch), others, 100 // batch, False, apart=False)
 
 
 def jobs(device: torch.device, scored: int) -> dict[str, Job]:
@@ -86,17 +87,20 @@ def rows(name: str, job: Job, dtypes: list[torch.dtype]) -> list[list[str]]:
     contenders: dict[str, Contender] = {who: partial(job.work, own[who]) for who in own}
     count = operations(contenders[next(iter(own))]) if job.counted else 0
     dense = {f"dense {dtype}": partial(dense_conv, dtype) for dtype in dtypes}
-    rates, results = race(dense, 3) if count else {}, race(contenders | job.peers, job.rounds)
+    rates, results = (
+        race(dense, 3) if count else {},
+        race(contenders | job.peers, job.rounds, job.apart),
+    )
     best = min((results[peer].seconds for peer in job.peers), default=0)
     table = []
     for who, result in results.items():
         share = count * rates[f"dense {own[who]}"].seconds if count and who in own else 0
         table.append(
             [
-                *(name, who, f"{result.seconds:.3g}", f"{result.first:.3g}"),
-                "" if name in ("import", "help") else f"{result.peak / 1e9:.2f}",
+                *(name, who, f"{result.seconds:.4g}", f"{result.first:.3g}"),
+                "" if name in ("import", "help") or not job.apart else f"{result.peak / 1e9:.2f}",
                 f"{share / result.seconds:.0%}" if share else "",
-                f"{best / result.seconds:.2f}" if best else "",
+                f"{best / result.seconds:.3g}" if best else "",
             ]
         )
     return table

@@ -21,7 +21,7 @@ from leftmod.devices import best_device
 # Calls, each with a weight. One unit of a job takes the weighted sum of their times.
 Work = Sequence[tuple[float, Callable[[], object]]]
 Contender = Callable[[torch.device], Work]
-_work: Work = ()
+_works: dict[str, Work] = {}
 
 
 @dataclass
@@ -31,17 +31,21 @@ class Result:
     peak: int  # Bytes: of the process on a CPU, and of its tensors on a GPU.
 
 
-def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Result]:
+def race(contenders: Mapping[str, Contender], rounds: int, apart: bool = True) -> dict[str, Result]:
     """Taking turns lets a change in the machine's speed touch all alike.
 
     A first round warms up. With no `rounds` after it, it is the one that counts.
+    Processes differ by a few percent, so to tell finer gaps, contenders share one: `apart=False`.
     """
     with ExitStack() as stack:
-        workers = {name: stack.enter_context(_worker(each)) for name, each in contenders.items()}
+        groups = [{name: each} for name, each in contenders.items()] if apart else [contenders]
+        workers: dict[str, ProcessPoolExecutor] = {}
+        for group in groups:
+            workers |= dict.fromkeys(group, stack.enter_context(_worker(group)))
         times: dict[str, list[float]] = {name: [] for name in workers}
         for _ in range(1 + rounds):
             for name, worker in workers.items():
-                times[name].append(worker.submit(_seconds).result())
+                times[name].append(worker.submit(_seconds, name).result())
         return {
             name: Result(
                 statistics.median(each[1:] or each), each[0], workers[name].submit(_peak).result()
@@ -52,7 +56,7 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Result]:
 
 def operations(contender: Contender) -> float:
     """Count a unit's multiplications and additions, as direct convolution would do them."""
-    with _worker(contender) as worker:
+    with _worker({"": contender}) as worker:
         return worker.submit(_operations).result()
 
 
@@ -71,21 +75,20 @@ def dense_conv(dtype: torch.dtype, device: torch.device) -> Work:
     return [(1 / (repeats * 18 * 256 * x.numel()), convolve)]
 
 
-def _worker(contender: Contender) -> ProcessPoolExecutor:
+def _worker(contenders: Mapping[str, Contender]) -> ProcessPoolExecutor:
     worker = ProcessPoolExecutor(1, get_context("spawn"))
-    worker.submit(_prepare, contender).result()
+    worker.submit(_prepare, contenders).result()
     return worker
 
 
-def _prepare(contender: Contender) -> None:
-    global _work
+def _prepare(contenders: Mapping[str, Contender]) -> None:
     torch.manual_seed(0)
-    _work = contender(best_device())
+    _works.update({name: each(best_device()) for name, each in contenders.items()})
 
 
-def _seconds() -> float:
+def _seconds(name: str) -> float:
     total = 0.0
-    for weight, call in _work:
+    for weight, call in _works[name]:
         start = time.perf_counter()
         call()
         if torch.accelerator.is_available():
@@ -116,7 +119,7 @@ class _Counter(TorchDispatchMode):
 
 def _operations() -> float:
     total = 0.0
-    for weight, call in _work:
+    for weight, call in _works[""]:
         with _Counter() as counter:
             call()
         total += weight * counter.count
