@@ -11,7 +11,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 
 import click
@@ -82,19 +82,20 @@ def jobs(device: torch.device, scored: int) -> dict[str, Job]:
     return table
 
 
+@cache
+def seconds_per_operation(dtype: torch.dtype) -> float:
+    return race({"dense": partial(dense_conv, dtype)}, 5)["dense"].seconds
+
+
 def rows(name: str, job: Job, dtypes: list[torch.dtype]) -> list[list[str]]:
     own = {f"leftmod, {str(dtype).removeprefix('torch.')}": dtype for dtype in dtypes}
     contenders: dict[str, Contender] = {who: partial(job.work, own[who]) for who in own}
     count = operations(contenders[next(iter(own))]) if job.counted else 0
-    dense = {f"dense {dtype}": partial(dense_conv, dtype) for dtype in dtypes}
-    rates, results = (
-        race(dense, 3) if count else {},
-        race(contenders | job.peers, job.rounds, job.apart),
-    )
+    results = race(contenders | job.peers, job.rounds, job.apart)
     best = min((results[peer].seconds for peer in job.peers), default=0)
     table = []
     for who, result in results.items():
-        share = count * rates[f"dense {own[who]}"].seconds if count and who in own else 0
+        share = count * seconds_per_operation(own[who]) if count and who in own else 0
         table.append(
             [
                 *(name, who, f"{result.seconds:.4g}", f"{result.first:.3g}"),
