@@ -11,12 +11,12 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 import pillow_heif
 import torch
 from PIL import Image, ImageCms, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
 from leftmod.limits import MAX_HELD_BYTES, MAX_PICTURES, MAX_PIXELS
@@ -180,8 +180,10 @@ def _upright(image: Image.Image, side: int) -> Image.Image:
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with _open(path) as image:
-            if image.format in ("JPEG", "MPO") and _ends_in_zeros(
-                path, cast(BinaryIO, image.fp).tell()
+            if (
+                isinstance(image, JpegImageFile)
+                and image.fp
+                and _stops_short(path, image.fp.tell())
             ):
                 raise OSError("its end is missing")
             yield image
@@ -207,8 +209,8 @@ def _open(path: Path) -> Image.Image:
     return image
 
 
-def _ends_in_zeros(path: Path, scan: int) -> bool:
-    """An unfinished download leaves a JPEG so, with no end mark, and it decodes in silence."""
+def _stops_short(path: Path, scan: int) -> bool:
+    """An unfinished download leaves zeros and no end mark after `scan`, and it decodes in silence."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return content[-64:] == bytes(64) and content.find(b"\xff\xd9", scan) < 0
 
