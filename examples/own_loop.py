@@ -10,7 +10,9 @@ from leftmod.grids import grid
 @click.command(help=__doc__)
 @click.option("--steps", default=100, show_default=True)
 def main(steps: int) -> None:
-    generator = leftmod.wrap(leftmod.load_generator("portraits"), rank=1, task="sepia")
+    generator = leftmod.load_generator("portraits")
+    # At the other layers' rate, a StyleGAN's mapping would turn seeds into other figures.
+    leftmod.wrap(generator, rank=1, task="sepia", exclude="mapping")
     optimizer = torch.optim.Adam([p for p in generator.parameters() if p.requires_grad], 0.003)
     tint = torch.tensor([1.0, 0.85, 0.6])[:, None, None]
 

@@ -210,7 +210,7 @@ def _open(path: Path) -> Image.Image:
 
 
 def _stops_short(path: Path, scan: int) -> bool:
-    """An unfinished download leaves zeros and no end mark after `scan`, and it decodes in silence."""
+    """A stopped download leaves zeros and no end mark after `scan`, and decodes in silence."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return content[-64:] == bytes(64) and content.find(b"\xff\xd9", scan) < 0
 
