@@ -102,3 +102,9 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(tmp_path):
 def test_a_batch_too_small_to_split_is_refused(tmp_path):
     with pytest.raises(ValueError, match="--batch-size 6 or more"):
         run_toy(tmp_path, accumulate=6)
+
+
+def test_a_checkpoint_opens_in_a_program_that_turned_torchs_checksums_off(tmp_path):
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        whole = run_toy(tmp_path)
+        assert_same(run_toy(tmp_path).state_dict(), whole.state_dict())

@@ -4,11 +4,12 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.utils.serialization import config
 
 from leftmod.files import raise_if_out_of_memory, remove_scratch, replacing
 from leftmod.training.average import MovingAverage
@@ -48,7 +49,11 @@ class Checkpoint:
         }
         remove_scratch(self.folder, ".pt")
         try:
-            with replacing(self.folder / FILE_NAME) as scratch, scratch.open("wb") as file:
+            with (
+                replacing(self.folder / FILE_NAME) as scratch,
+                scratch.open("wb") as file,
+                cast(Any, config).patch("save.compute_crc32", True),  # A program can turn them off.
+            ):
                 torch.save(state, file)
         except (OSError, RuntimeError) as error:  # torch hides a full disk behind the latter.
             raise OSError(
