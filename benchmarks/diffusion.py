@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-import peft
 import torch
-from torch import Tensor, nn
+from peers import with_lora
+from torch import Tensor
 
 import leftmod
 from leftmod.grids import grid
@@ -29,7 +29,6 @@ from leftmod.recipes.denoising import Denoising, encoded
 from leftmod.recipes.few_shot import FewShot
 from leftmod.settings import TrainSettings
 
-ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 LORA_RATES = {"every layer": 0.001, "attention": 0.003}
 Trainer = Callable[[Any], int]
 
@@ -48,12 +47,7 @@ def lora(shots: Path, seconds: float, everywhere: bool, rate: float) -> Trainer:
 
     def train(model: Any) -> int:
         start, steps = time.process_time(), 0
-        kinds = nn.Conv2d | nn.Linear
-        layers = [name for name, layer in model.unet.named_modules() if isinstance(layer, kinds)]
-        config = peft.LoraConfig(
-            r=4, lora_alpha=4, target_modules=layers if everywhere else ATTENTION
-        )
-        peft.inject_adapter_in_model(config, model.unet.to(memory_format=torch.channels_last))
+        with_lora(model.unet.to(memory_format=torch.channels_last), everywhere)
         images = leftmod.load_images(shots, model.resolution)
         data = encoded(model, torch.cat([images, images.flip(3)]))
         loss = Denoising(model, focused=True)

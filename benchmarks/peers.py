@@ -54,7 +54,7 @@ def lora_step(device: torch.device, everywhere: bool = False) -> Work:
 
 
 def lora_sampling(device: torch.device) -> Work:
-    pipeline, count = ddpm(device), 8 if device.type == "cpu" else 256
+    pipeline, count = ddpm(device), workloads.sample_count(device)
     for layer in with_lora(pipeline.unet).modules():  # As `fuse_lora` does.
         if hasattr(layer, "merge"):
             layer.merge()

@@ -86,9 +86,14 @@ def diffusion_step(dtype: torch.dtype, device: torch.device) -> Work:
     return _steps(recipe, [recipe.data.tensors[0][:BATCH].to(device)], dtype, {1: 1})
 
 
+def sample_count(device: torch.device) -> int:
+    """Diffusion samples in one timed call, for every contender."""
+    return 8 if device.type == "cpu" else 256
+
+
 def diffusion_sampling(dtype: torch.dtype, device: torch.device) -> Work:
     model = leftmod.wrap(leftmod.load_generator(DDPM).to(device))
-    count = 8 if device.type == "cpu" else 256
+    count = sample_count(device)
     sample = partial(leftmod.generate, model, range(count), dtype=dtype, steps=SAMPLING_STEPS)
     return [(1 / count, sample)]
 

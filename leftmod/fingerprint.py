@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from leftmod.switch import Switch
+from leftmod.targets import from_offload_hook
 
 Fingerprint = dict[str, list[float]]
 TOLERANCE = 0.02  # Of the norm. Rounding to bfloat16 moves a projection by about 0.002.
@@ -29,9 +30,8 @@ def fingerprint(model: nn.Module) -> Fingerprint:
 def _offloaded(model: nn.Module, name: str) -> Tensor | None:
     """Return a parameter from where Accelerate keeps it between uses."""
     path, _, leaf = name.rpartition(".")
-    hook = getattr(model.get_submodule(path), "_hf_hook", None)
-    maps = (getattr(each, "weights_map", None) for each in getattr(hook, "hooks", [hook]))
-    return next((each[leaf] for each in maps if each is not None), None)
+    weights = from_offload_hook(model.get_submodule(path), "weights_map")
+    return None if weights is None else weights[leaf]
 
 
 def first_difference(saved: Fingerprint, actual: Fingerprint) -> str | None:

@@ -66,9 +66,14 @@ def playground(generator: nn.Module) -> Any:
 def serve(app: Any, port: int | None = None, *, host: str = "127.0.0.1", **options: Any) -> Any:
     """Launch it with no public link and no fonts from the web, whatever the environment says."""
     theme = gradio().themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
-    private = {"share": False, "ssr_mode": False, "mcp_server": False, "enable_monitoring": False}
+    private = {
+        "share": False,
+        "ssr_mode": False,
+        "mcp_server": False,
+        "enable_monitoring": False,
+        "run_history": False,
+    }
     looks = {"theme": theme, "footer_links": [], "max_file_size": MAX_UPLOAD}
-    private |= {"run_history": False}
     guard: dict[str, Any] = {"app_kwargs": {"middleware": [(_without_relay, (), {})]}}
     return app.launch(server_name=host, server_port=port, **private | looks | guard | options)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -158,6 +159,12 @@ def _device(layer: nn.Module, weight: Tensor) -> torch.device:
     """Return where the layer computes. Under Accelerate's offload, its weight is elsewhere."""
     if not weight.is_meta:
         return weight.device
+    device = from_offload_hook(layer, "execution_device")
+    return torch.device("cpu" if device is None else device)
+
+
+def from_offload_hook(layer: nn.Module, name: str) -> Any:
+    """Return an attribute of the hook, or of one of the hooks, that Accelerate put on a layer."""
     hook = getattr(layer, "_hf_hook", None)
-    devices = (getattr(each, "execution_device", None) for each in getattr(hook, "hooks", [hook]))
-    return torch.device(next((device for device in devices if device is not None), "cpu"))
+    values = (getattr(each, name, None) for each in getattr(hook, "hooks", [hook]))
+    return next((value for value in values if value is not None), None)

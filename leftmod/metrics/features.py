@@ -17,7 +17,7 @@ from leftmod.digest import digest
 from leftmod.extras import optional
 from leftmod.files import write_atomically
 from leftmod.metrics import resnet
-from leftmod.models.pixels import IMAGENET
+from leftmod.models.pixels import IMAGENET, per_channel
 
 DINO_REPO = "facebook/dinov2-small"
 CPU_BATCH, GPU_BATCH = 8, 64
@@ -32,7 +32,7 @@ def _dinov2(device: torch.device) -> Network:
     model = repo.open(
         files, lambda: transformers.Dinov2Model.from_pretrained(repo.folder), keep=True
     )
-    mean, std = torch.tensor(IMAGENET, device=device)[..., None, None]
+    mean, std = (per_channel(each, device) for each in IMAGENET)
     model.to(device)
 
     def features(images: Tensor) -> Tensor:

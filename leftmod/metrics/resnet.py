@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from leftmod.models.pixels import IMAGENET
+from leftmod.models.pixels import IMAGENET, per_channel
 
 REPO = "timm/resnet18.a1_in1k"
 SMALLEST, LARGEST = 64, 224  # Pixels a side.
@@ -27,7 +27,7 @@ class ResNet18:
     def __call__(self, images: Tensor) -> Tensor:
         size = [min(max(side, SMALLEST), LARGEST) for side in images.shape[2:]]
         x = F.interpolate(images / 255, size, mode="bicubic", antialias=True).clamp(0, 1)
-        mean, std = x.new_tensor(IMAGENET)[..., None, None]
+        mean, std = (per_channel(each, x.device) for each in IMAGENET)
         x = F.max_pool2d(self._layer((x - mean) / std, "conv1", "bn1", 2).relu_(), 3, 2, 1)
         for stage, block in product((1, 2, 3, 4), (0, 1)):
             at, stride = f"layer{stage}.{block}.", 2 if stage > 1 and block == 0 else 1
