@@ -114,7 +114,7 @@ def test_dinov2_tells_tasks_apart_and_is_not_called_fid(download):
     [
         ("--reference one", "two or more pictures in one"),
         ("--reference nowhere", "nowhere does not exist"),
-        ("--reference two --features x", "Choose dinov2, inception"),
+        ("--reference two --features x", "Choose dinov2, dinov2-112, inception"),
         ("--reference two --picture p.png", "Pass --shots"),
     ],
 )

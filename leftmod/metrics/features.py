@@ -1,7 +1,7 @@
 """The networks whose features are compared, and a cache of real pictures' features."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import safetensors.torch
@@ -25,7 +25,7 @@ Network = Callable[[Tensor], Tensor]
 
 
 @cache
-def _dinov2(device: torch.device) -> Network:
+def _dinov2(device: torch.device, side: int = 224) -> Network:
     transformers, repo = optional("transformers"), hub.Snapshot(DINO_REPO, None, None)
     transformers.logging.disable_progress_bar()
     files = ["config.json", "model.safetensors"]
@@ -36,7 +36,7 @@ def _dinov2(device: torch.device) -> Network:
     model.to(device)
 
     def features(images: Tensor) -> Tensor:
-        resized = F.interpolate(images / 255, (224, 224), mode="bicubic", antialias=True)
+        resized = F.interpolate(images / 255, (side, side), mode="bicubic", antialias=True)
         return model((resized.clamp(0, 1) - mean) / std).pooler_output
 
     return features
@@ -67,8 +67,13 @@ def _resnet18(device: torch.device) -> Network:
 
 
 # How each is built, what its Frechet distance is called, and what it does to a picture.
-_NETWORKS = {
+_NETWORKS: dict[str, tuple[Callable[[torch.device], Network], str, str]] = {
     "dinov2": (_dinov2, "FD-DINOv2-S", f"{DINO_REPO}, class token; bicubic to 224 px"),
+    "dinov2-112": (
+        partial(_dinov2, side=112),
+        "FD-DINOv2-S/112",
+        f"{DINO_REPO}, class token; bicubic to 112 px",
+    ),
     "inception": (
         _inception,
         "FID",
