@@ -3,17 +3,19 @@
 import math
 import operator
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leftmod.adapters import not_training
+from leftmod.adapters import bare, not_training
 from leftmod.devices import computing_in, fastest_dtype
 from leftmod.memory import reusing_memory
 from leftmod.models.stylegan2 import Generator as StyleGAN2
+from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.models.view import GeneratorView
 from leftmod.modes import evaluating
 from leftmod.settings import MAX_SEED
@@ -22,6 +24,7 @@ from leftmod.settings import MAX_SEED
 _CPU_PIXELS = 256 * 256
 _GPU_PIXELS = 32 * 256 * 256
 Labels = int | Sequence[int] | Tensor | None
+Noise = Literal["stored", "random"]
 
 
 def generate(
@@ -33,14 +36,19 @@ def generate(
     labels: Labels = None,
     steps: int | None = None,
     batch_size: int | None = None,
+    noise: Noise = "stored",
 ) -> Tensor:
     """Return one image per seed, as float32 [n, 3, h, w] in [-1, 1] on the CPU.
 
     `dtype` is the precision to compute in, by default the fastest that the device has natively.
     `labels` is a class index for all images or for each, by default the seed modulo the classes.
     `steps` is a diffusion model's number of sampling steps. The generator runs in eval mode.
+
+    With `noise="stored"`, all of a StyleGAN2's images share the noise maps that it stores. With
+    "random", each has its own, which follow from its seed. A foreign generator that draws random
+    numbers itself is then seeded for each batch. The caller's random state stays as it was.
     """
-    options = {"truncation": truncation, "steps": steps}
+    options: dict[str, Any] = {"truncation": truncation, "steps": steps, "noise": noise}
     return torch.cat(list(generate_batches(generator, seeds, dtype, labels, batch_size, **options)))
 
 
@@ -50,10 +58,16 @@ def generate_batches(
     dtype: torch.dtype | None = None,
     labels: Labels = None,
     batch_size: int | None = None,
+    *,
+    noise: Noise = "stored",
     **options: Any,
 ) -> Generator[Tensor, None, None]:
     """Yield `generate`'s images a batch at a time, so that memory does not grow with the count."""
-    seeds, view = _checked(seeds), GeneratorView(generator)
+    seeds = _checked(seeds)
+    if noise not in get_args(Noise):
+        raise ValueError(f"Unknown noise {noise!r}. Choose {' or '.join(get_args(Noise))}.")
+    with _seeding(generator, noise, seeds[:1]):  # The view may run the generator once.
+        view = GeneratorView(generator)
     weight = view.weight
     if batch_size is None:
         pixels = _CPU_PIXELS if weight.is_cpu else _GPU_PIXELS
@@ -73,8 +87,11 @@ def generate_batches(
             batch = slice(start, start + batch_size)
             if labels is not None:
                 options["labels"] = labels[batch]
+            if noise == "random" and isinstance(view.model, StyleGAN2):
+                options["noise"] = view.model.seeded_noise(seeds[batch])
             with (
                 torch.no_grad(),
+                _seeding(generator, noise, seeds[batch]),
                 computing_in(dtype or fastest_dtype(weight.device), weight.device),
             ):
                 images = view.images(_latents_for(view, seeds[batch]).to(weight), **options)
@@ -85,6 +102,16 @@ def latents(seeds: Iterable[int], z_dim: int) -> Tensor:
     """Return [n, z_dim]: for each seed, the latent that NVIDIA's StyleGAN2 tools give it."""
     rows = [np.random.RandomState(seed).randn(z_dim) for seed in seeds]
     return torch.from_numpy(np.stack(rows)).float()
+
+
+def _seeding(generator: nn.Module, noise: Noise, seeds: list[int]) -> AbstractContextManager[None]:
+    """Seed the random numbers that a generator may draw itself. Ours draw none in eval mode."""
+    if noise == "stored" or isinstance(bare(generator), StyledGenerator):
+        return nullcontext()
+
+    from leftmod.training.order import seeded  # Its package takes long to import.
+
+    return seeded(*seeds, device=next((each.device for each in generator.parameters()), None))
 
 
 def _latents_for(view: GeneratorView, seeds: list[int]) -> Tensor:

@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -24,6 +26,7 @@ from leftmod.models.stylegan2.styled import StyledGenerator
 
 # On a CPU, small feature maps go fastest as a batch, and maps of this size one image at a time.
 LARGE_MAP = 2**21
+NoiseMaps = Sequence[Tensor] | None  # [batch, 1, h, w] for each 3x3 convolution.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +62,7 @@ class StyledConv(nn.Module):
         self.up, self.clamp = up, config.clamp
         self.gain = 1 / math.sqrt(inputs * 9)
 
-    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+    def forward(self, x: Tensor, w: Tensor, noise: Tensor | None = None) -> Tensor:
         """Features [batch, inputs, h, w] and styles [batch, w_dim] -> [batch, outputs, h', w']."""
         weight, bias = channels_last(self.weight), (self.bias * ACTIVATION_GAIN).to(x.dtype)
         with torch.autocast(w.device.type, enabled=False):
@@ -76,7 +79,8 @@ class StyledConv(nn.Module):
             # Only a gradient needs the unscaled features. Without one, spare the memory.
             x = (x.mul if x.requires_grad else x.mul_)(scale.to(x.dtype)).add_(bias[:, None, None])
         if self.noise_strength is not None:
-            noise = torch.randn_like(x[:, :1]) if self.training else self.stored_noise
+            if noise is None:
+                noise = torch.randn_like(x[:, :1]) if self.training else self.stored_noise
             x.add_((noise * (self.noise_strength * ACTIVATION_GAIN)).to(x.dtype))
         return clamped(F.leaky_relu_(x, SLOPE), self.clamp)
 
@@ -121,7 +125,9 @@ class Synthesis(nn.Module):
             self.convs.append(StyledConv(width, width, 4 << level, config))
         self.to_rgbs = nn.ModuleList(ToRGB(width, config) for width in widths)
 
-    def forward(self, w: Tensor, features: list[Tensor] | None = None) -> Tensor:
+    def forward(
+        self, w: Tensor, features: list[Tensor] | None = None, noise: NoiseMaps = None
+    ) -> Tensor:
         """Styles [batch, w_dim] or [batch, slots, w_dim] -> unclipped images [batch, 3, h, w].
 
         Each 3x3 convolution's output is appended to `features`, if given.
@@ -130,10 +136,16 @@ class Synthesis(nn.Module):
         if torch.is_autocast_enabled(w.device.type):
             x = x.to(torch.get_autocast_dtype(w.device.type))
         per_slot = w if w.ndim == 3 else w[:, None].expand(-1, self.slots, -1)
-        return self._draw(0, x, None, per_slot, features)
+        return self._draw(0, x, None, per_slot, features, noise)
 
     def _draw(
-        self, first: int, x: Tensor, image: Tensor | None, w: Tensor, features: list[Tensor] | None
+        self,
+        first: int,
+        x: Tensor,
+        image: Tensor | None,
+        w: Tensor,
+        features: list[Tensor] | None,
+        noise: NoiseMaps,
     ) -> Tensor:
         """Finish the images, from the convolution `first` on."""
         plain = _eager() and features is None and not torch.is_grad_enabled()
@@ -141,9 +153,12 @@ class Synthesis(nn.Module):
         styles = w.unbind(1)
         for slot in range(first, len(self.convs)):
             if splittable and slot % 2 and image is not None and x.shape[1:].numel() >= LARGE_MAP:
-                each = zip(x.split(1), image.split(1), w.split(1), strict=True)
-                return torch.cat([self._draw(slot, *one, None) for one in each])
-            x = self.convs[slot](x, styles[slot])
+                drawn = []
+                for one in (slice(index, index + 1) for index in range(len(x))):
+                    own = [maps[one] for maps in noise] if noise else None
+                    drawn.append(self._draw(slot, x[one], image[one], w[one], None, own))
+                return torch.cat(drawn)
+            x = self.convs[slot](x, styles[slot], noise[slot] if noise else None)
             if features is not None:
                 features.append(x)
             if slot % 2 == 0:
@@ -154,7 +169,7 @@ class Synthesis(nn.Module):
 
 
 class Generator(StyledGenerator):
-    """Uses fresh noise in training mode, and its stored noise maps in eval mode."""
+    """Given no noise maps, it uses fresh ones in training mode, and stored ones in eval mode."""
 
     def __init__(self, config: GeneratorConfig) -> None:
         super().__init__()
@@ -163,6 +178,33 @@ class Generator(StyledGenerator):
         self.resolution = 2 << len(config.widths)
         self.mapping = Mapping(config.z_dim, config.classes, config.w_dim, config.mapping_depth)
         self.synthesis = Synthesis(config)
+
+    def forward(
+        self,
+        z: Tensor,
+        labels: Tensor | None = None,
+        truncation: float = 1.0,
+        noise: NoiseMaps = None,
+    ) -> Tensor:
+        """Latents [batch, z_dim] and class indices [batch] -> unclipped images [batch, 3, h, w]."""
+        w = self.mapping(z, labels)
+        if truncation != 1:
+            w = self.mean_style().lerp(w, truncation)
+        return self.synthesis(w, None, noise)
+
+    def seeded_noise(self, seeds: Sequence[int]) -> NoiseMaps:
+        """Return noise maps that follow from each image's seed, on whatever device.
+
+        Latents come from another algorithm, so a seed's noise is independent of its latent.
+        """
+        if not self.config.noise:
+            return None
+        streams, maps = [np.random.default_rng(seed) for seed in seeds], []
+        for conv in self.synthesis.convs:
+            shape = (1, *conv.stored_noise.shape[-2:])
+            drawn = np.stack([stream.standard_normal(shape, np.float32) for stream in streams])
+            maps.append(torch.from_numpy(drawn).to(conv.stored_noise))
+        return maps
 
     def resolution_of(self, layer: str) -> int:
         """Return the side of the map that a layer writes to. The mapping counts as 4."""
