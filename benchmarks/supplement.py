@@ -1,4 +1,4 @@
-"""The tables and ablations of LFS-GAN's supplement, by the paper's recipe and the standard FID.
+"""The tables and ablations of LFS-GAN's supplement, by the paper's recipe and pytorch-fid's FID.
 
     python benchmarks/supplement.py data/ffhq-tasks --base ffhq256
 
@@ -140,7 +140,7 @@ def claim(out: Path, subject: str) -> None:
 @click.option("--recipe", type=click.Choice(DEFAULT_STEPS), default="paper", show_default=True)
 @click.option("--steps", type=int, help="[default: the recipe's]")
 @click.option("--count", default=5000, show_default=True, help="Samples for each score.")
-@click.option("--features", default="inception", show_default=True)
+@click.option("--features", default="pytorch-fid", show_default=True, help="As in the paper.")
 @click.option("--out", type=click.Path(path_type=Path), help="[default: runs/supplement/BASE]")
 def main(
     data: Path,

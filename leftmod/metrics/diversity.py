@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from leftmod.metrics.features import in_float32
+
 MAX_MEMBERS = 50
 # A copy is nearer to a shot, or to its mirror image, than this share of the usual distance from a
 # shot to its nearest other. With no two different shots, it is nearer than COPY_FLOOR.
@@ -19,6 +21,7 @@ class Clusters:
     its members' sum and their sum of squares.
     """
 
+    @in_float32()
     def __init__(self, embed: Callable[[Tensor], Tensor], shots: Tensor) -> None:
         self.embed, self.batch = embed, max(1, PIXELS_AT_ONCE // shots.shape[2:].numel())
         self.shots, self.mirrored = (
@@ -33,6 +36,7 @@ class Clusters:
         self.gaps: list[float] = []
         self.copies = 0
 
+    @in_float32()
     def add(self, images: Tensor) -> None:
         for embedded in map(self.embed, images.split(self.batch)):
             gaps, nearest = _distances(embedded, self.shots).min(1)
@@ -61,6 +65,7 @@ class Clusters:
         }
 
 
+@in_float32()
 def mean_distances(embed: Callable[[Tensor], Tensor], sets: Sequence[Tensor]) -> Tensor:
     """Return [sets, sets]: the mean LPIPS over all pairs of an image from each of two sets."""
     means, scatters = [], []

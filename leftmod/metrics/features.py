@@ -1,8 +1,11 @@
 """The networks whose features are compared, and a cache of real pictures' features."""
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -22,6 +25,51 @@ from leftmod.models.pixels import IMAGENET, per_channel
 DINO_REPO = "facebook/dinov2-small"
 CPU_BATCH, GPU_BATCH = 8, 64
 Network = Callable[[Tensor], Tensor]
+# The backends' settings belong to the process, so the last block to end in any thread resets them.
+_blocks, _lock, _resetting = 0, threading.Lock(), ExitStack()
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """Compute in true float32: with no autocast, and no TF32, which cuDNN uses by default."""
+    global _blocks
+    with _lock:
+        if not _blocks:
+            _turn_off_shortcuts(_resetting)
+        _blocks += 1
+    try:
+        with (
+            torch.autocast("cpu", enabled=False),
+            torch.autocast(best_device().type, enabled=False),
+        ):
+            yield
+    finally:
+        with _lock:
+            _blocks -= 1
+            if not _blocks:
+                _resetting.close()
+
+
+def _turn_off_shortcuts(undo: ExitStack) -> None:
+    def reset(operation: Any, precision: str) -> None:
+        operation.fp32_precision = "none"  # It follows its backend again, if it did before.
+        if operation.fp32_precision != precision:
+            operation.fp32_precision = precision
+
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    operations = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)
+    for operation in operations:
+        undo.callback(reset, operation, operation.fp32_precision)
+    # torch's older switches raise when read while they disagree with the newer, so both are set.
+    with suppress(RuntimeError):
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    with suppress(RuntimeError):
+        undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        cudnn.allow_tf32 = False
+    for operation in operations:
+        operation.fp32_precision = "ieee"
 
 
 @cache
@@ -43,7 +91,7 @@ def _dinov2(device: torch.device, side: int = 224) -> Network:
 
 
 @cache
-def _inception(device: torch.device) -> Network:
+def _inception_model(device: torch.device) -> nn.Module:
     kind = optional("torch_fidelity").FeatureExtractorInceptionV3
     try:
         model = kind("inception-v3-compat", ["2048"]).to(device).eval()
@@ -55,15 +103,29 @@ def _inception(device: torch.device) -> Network:
     for unit in [each for each in model.modules() if hasattr(each, "bn")]:
         unit.conv, unit.bn = fuse_conv_bn_eval(unit.conv, unit.bn), nn.Identity()
     model.to(memory_format=torch.channels_last)
+    return model
+
+
+def _inception(device: torch.device) -> Network:
+    model = _inception_model(device)
     return lambda images: model(images)[0]
+
+
+def _pytorch_fid(device: torch.device) -> Network:
+    """The same weights, behind pytorch-fid's resizing and scaling in place of TensorFlow's."""
+    children = _inception_model(device).named_children()
+    layers = nn.Sequential(*(layer for name, layer in children if name != "fc"))
+
+    def features(images: Tensor) -> Tensor:
+        resized = F.interpolate(images / 255, (299, 299), mode="bilinear", align_corners=False)
+        return layers(2 * resized - 1).flatten(1)
+
+    return features
 
 
 @cache
 def _resnet18(device: torch.device) -> Network:
-    repo = hub.Snapshot(resnet.REPO, None, None)
-    name = "model.safetensors"
-    weights = repo.open([name], lambda: safetensors.torch.load_file(repo.folder / name), keep=True)
-    return resnet.ResNet18({key: tensor.to(device) for key, tensor in weights.items()})
+    return resnet.ResNet18().to(device)
 
 
 # How each is built, what its Frechet distance is called, and what it does to a picture.
@@ -79,6 +141,11 @@ _NETWORKS: dict[str, tuple[Callable[[torch.device], Network], str, str]] = {
         "FID",
         "Inception 2015-12-05, pool3; TensorFlow's bilinear to 299 px",
     ),
+    "pytorch-fid": (
+        _pytorch_fid,
+        "FID (pytorch-fid)",
+        "Inception 2015-12-05, pool3; torch's bilinear to 299 px",
+    ),
     "resnet18": (
         _resnet18,
         "FD-ResNet-18",
@@ -88,25 +155,31 @@ _NETWORKS: dict[str, tuple[Callable[[torch.device], Network], str, str]] = {
 
 
 class Features:
-    """uint8 images [n, 3, h, w] -> [n, features], always in float32 so that scores compare."""
+    """uint8 images [n, 3, h, w] -> [n, features], always in float32 so that scores compare.
+
+    `takes_whole_files` says that their protocol neither crops nor resizes a picture beforehand.
+    """
 
     def __init__(self, name: str) -> None:
         if name not in _NETWORKS:
             raise ValueError(f"Unknown features {name!r}. Choose {', '.join(_NETWORKS)}.")
         self.name, self.device = name, best_device()
         build, self.distance_name, self.description = _NETWORKS[name]
-        self._network = build(self.device)
+        self.takes_whole_files = name == "pytorch-fid"
+        with torch.random.fork_rng([]):  # A new network draws weights before it loads its own.
+            self._network = build(self.device)
 
     @torch.no_grad()
+    @in_float32()
     def __call__(self, images: Tensor) -> Tensor:
         batches = images.split(CPU_BATCH if self.device.type == "cpu" else GPU_BATCH)
         return torch.cat([self._network(x.to(self.device)).cpu() for x in batches])
 
     def cached(self, chunks: Iterable[Tensor]) -> Tensor:
-        """The same, kept on disk under a digest of each chunk's pixels."""
+        """The same, kept on disk under a digest of each chunk's pixels and the kind of device."""
         parts = []
         for images in chunks:
-            key = digest(images, label=self.description)
+            key = digest(images, label=f"{self.description}; float32 on {self.device.type}")
             path = Path(constants.HF_ASSETS_CACHE, "leftmod", "features", f"{key}.safetensors")
             try:
                 parts.append(safetensors.torch.load(path.read_bytes())["features"])

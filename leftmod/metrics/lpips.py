@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod import hub
+from leftmod.metrics.features import in_float32
 from leftmod.models.convolution import conv3x3
 from leftmod.models.pixels import IMAGENET, per_channel
 
@@ -24,6 +25,7 @@ def scoring_lpips(device: torch.device) -> Callable[[Tensor], Tensor]:
     """Return LPIPS's embedding of images on any device, at no more than the papers' size."""
     network = LPIPS().to(device)
 
+    @in_float32()
     def embed(images: Tensor) -> Tensor:
         if (scale := SCORED_AT / max(images.shape[2:])) < 1:
             images = F.interpolate(images, scale_factor=scale, mode="bilinear", antialias=True)
