@@ -1,7 +1,7 @@
 """From `--task`, `--base` and `--store` to a generator that has those tasks."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from leftmod.settings import SAMPLING_STEPS
 from leftmod.store import AdapterStore
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
 Callback = Callable[..., Any]
@@ -28,10 +29,39 @@ _steps_option = click.option(
     type=click.IntRange(1),
     help=f"Sampling steps of a diffusion base. [default: {SAMPLING_STEPS}]",
 )
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def sampling_options(command: Callback) -> Callback:
-    return _seed_option(_truncation_option(_steps_option(command)))
+def _dtype(_context: click.Context, _option: click.Parameter, name: str) -> "torch.dtype | None":
+    if name == "auto":
+        return None
+
+    import torch
+
+    return getattr(torch, _DTYPES[name])
+
+
+_precision_option = click.option(
+    "--precision",
+    "dtype",
+    type=click.Choice(["auto", *_DTYPES]),
+    default="auto",
+    show_default=True,
+    callback=_dtype,
+    help="What the generator computes in. auto is bf16 where the device has it, and else fp32.",
+)
+
+
+def sampling_options(command: Callback, noise: str = "stored") -> Callback:
+    """Add `--seed`, and the flags that go to `generate`. `noise` is the default of `--noise`."""
+    noise_option = click.option(
+        "--noise",
+        type=click.Choice(["stored", "random"]),
+        default=noise,
+        show_default=True,
+        help="StyleGAN2's noise maps: the base's own, or new ones that follow from each seed.",
+    )
+    return _seed_option(_truncation_option(_steps_option(noise_option(_precision_option(command)))))
 
 
 def task_option(help: str) -> Callable[[Callback], Callback]:
@@ -120,6 +150,20 @@ def generator_for(tasks: Iterable[str], base: str | None, store: AdapterStore) -
         listed = ", ".join(f"{task} ({source})" for task, source in bases.items())
         raise ValueError(f"These tasks have different bases: {listed}. Choose some with --task.")
     return generator_with(bases, base, store)
+
+
+def generators_for(
+    choices: Mapping[str, Choice], base: str | None, store: AdapterStore
+) -> dict[str, "nn.Module"]:
+    """Return a generator for each choice. Those of one base share it."""
+    groups: dict[str | None, list[str]] = {}
+    for name, choice in choices.items():
+        groups.setdefault(base or next(map(store.base_of, choice.weights), None), []).append(name)
+    generators: dict[str, nn.Module] = {}
+    for names in groups.values():
+        chosen = [task for name in names for task in choices[name].weights]
+        generators |= dict.fromkeys(names, generator_with(chosen, base, store))
+    return generators
 
 
 def drawing_tasks(store: AdapterStore) -> list[str]:
