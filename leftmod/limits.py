@@ -5,6 +5,7 @@ from pathlib import Path
 MAX_PIXELS = 300_000_000  # Of one picture. The largest phone photos have 200 million.
 MAX_PICTURES = 2_000_000  # In one folder.
 MAX_HELD_BYTES = 64 * 10**9  # Of the pictures that a run holds in memory.
+MAX_UNPACKED_BYTES = 200 * 10**9  # Of a zip file of pictures.
 MAX_RANK = 256
 MAX_CHECKPOINT_BYTES = 20 * 10**9
 MAX_CONFIG_BYTES = 16 * 10**6

@@ -14,6 +14,7 @@ DEFAULT_STEPS = {"fast": 500, "paper": 3000}
 DIFFUSION_STEPS = {"fast": 300, "paper": 1000}
 MODE_TERMS = ("styles", "features", "images")
 GAN_SETTINGS = {"keep_shapes": "fast", "mode_weight": "paper", "mode_terms": "paper"}  # And whose.
+SMALL_SET, LEAST_PROJECTED = 2000, 32  # Pictures, and pixels a side.
 SAMPLING_STEPS = 20
 PROJECTION_STEPS = 200
 DEFAULT_FEATURES, SCORED_SAMPLES = "dinov2", 1000
@@ -60,6 +61,11 @@ class RunSettings:
             if isinstance(value, int | float) and not rule["least"] <= value <= rule["most"]:
                 upper = "or more" if rule["most"] == math.inf else f"to {rule['most']}"
                 raise ValueError(f"The {name} must be {rule['least']} {upper}, not {value}.")
+
+    def given(self, *names: str) -> list[str]:
+        """Return those of the named settings that differ from their defaults."""
+        defaults = {entry.name: entry.default for entry in fields(self)}
+        return [name for name in names if getattr(self, name) != defaults[name]]
 
     def identity(self) -> dict[str, Any]:
         """Return the settings that a run must keep in order to resume."""
@@ -140,6 +146,19 @@ class PretrainSettings(RunSettings):
     mapping_depth: int = setting(5, "Layers in the mapping.", least=2)
     batch_size: int = setting(16, "Images per step, across all devices.", least=1)
     steps: int = setting(2000, "Adversarial or denoising steps.", least=1)
+    flip: bool | None = setting(None, "Mirror half of the training images. [default: no]")
+    augment: bool | None = setting(
+        None,
+        "Show a GAN's discriminator recoloured, shifted and cut-out images. "
+        f"[default: with fewer than {SMALL_SET:,} pictures]",
+        affects_result=False,  # The run records what was chosen.
+    )
+    projected: bool | None = setting(
+        None,
+        "Add a second discriminator on a pretrained ResNet-18's features, with which a GAN learns "
+        f"far sooner. [default: from {LEAST_PROJECTED} px, if it can be downloaded]",
+        affects_result=False,
+    )
     warm_up_steps: int = setting(
         12_000, "With --traits: steps of the generator's warm-up.", least=1
     )
@@ -160,6 +179,13 @@ class PretrainSettings(RunSettings):
             raise ValueError(f"The size must be a power of two, such as 64, not {self.size}.")
         if self.autoencoder and self.arch in ("stylegan2", "styleswin", "ddpm"):
             raise ValueError(f"{self.arch} has no autoencoder. Pass --arch ldm, or leave it out.")
+
+    @property
+    def architecture_flags(self) -> list[str]:
+        """The flags that were given and that describe a new network."""
+        names = ("arch", "size", "width", "max_width", "z_dim", "w_dim", "mapping_depth")
+        given = self.given(*names, "traits", "autoencoder")
+        return ["--" + name.replace("_", "-") for name in given]
 
     def widths(self, narrowest: int, multiple: int = 1) -> tuple[int, ...]:
         """Return the channels at 4, 8, 16... pixels, rounded up to a multiple."""

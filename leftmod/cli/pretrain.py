@@ -12,16 +12,25 @@ from leftmod.settings import PretrainSettings
 
 
 @click.command(cls=common.Command)
-@click.option("--data", type=common.PATH, required=True, help="Many pictures, or folders of them.")
+@click.option(
+    "--data",
+    type=common.PATH,
+    required=True,
+    help="A folder or zip file of many pictures, or of folders of them.",
+)
+@click.option("--from", "start", help="A base to go on from. It decides the architecture.")
 @click.option("--out", type=common.FOLDER, required=True, help="The new base's folder.")
 @common.overwrite_option
 @common.json_option
 def pretrain(as_json: bool, **options: Any) -> None:
-    """Train a base from scratch. The same command resumes an interrupted run.
+    """Train a base.
+
+    The same command resumes an interrupted run, and with more --steps, extends a finished one.
 
     \b
     Examples:
       leftmod pretrain --data faces/ --out my-base --steps 20000
+      leftmod pretrain --data dogs.zip --out dogs --from my-base --flip
       leftmod pretrain --data faces/ --out my-ldm --arch ldm
     """
     out = leftmod.pretrain(**options)

@@ -159,13 +159,14 @@ class DenoisingFromScratch(Recipe):
 
 
 def pretrain_diffusion(model: Diffusion, stages: Stages) -> None:
-    if stages.traits is not None:
-        raise ValueError("Only a GAN starts from traits. Leave --traits out.")
+    stages.refuse("traits", "augment", "projected", reason="A diffusion model is not a GAN")
     stages.rest_on()
     data = stages.images
+    if stages.settings.flip:
+        data = torch.cat([data, data.flip(3)])
     if model.autoencoder:  # Encoding can take longer than training, so a resumed run is spared it.
         stages.identity["autoencoder"] = digest(*model.autoencoder.state_dict().values())
-        key = digest(label=stages.identity["images"] + stages.identity["autoencoder"])
+        key = digest(label=digest(data) + stages.identity["autoencoder"])
         path = stages.folder / f"latents-{key}.safetensors"
         with processes().main_process_first():
             if not path.exists():

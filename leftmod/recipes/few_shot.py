@@ -5,7 +5,7 @@ from torch.utils.data import TensorDataset
 
 from leftmod.images import to_float
 from leftmod.models.view import GeneratorView
-from leftmod.recipes.gan import mirrored_at_random
+from leftmod.recipes.augmentation import mirrored_at_random
 from leftmod.sampling import generate
 from leftmod.training import Recipe
 

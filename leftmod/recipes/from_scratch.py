@@ -10,13 +10,17 @@ from leftmod.models.stylegan2 import Discriminator
 from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.models.view import GeneratorView
 from leftmod.recipes import gan
+from leftmod.recipes.augmentation import augment, mirrored_at_random
 from leftmod.recipes.cells import Cells
+from leftmod.recipes.projected import ProjectedDiscriminator, pretrained_network
 from leftmod.recipes.stages import Stages
 from leftmod.recipes.warm_up import DiscriminatorWarmUp, MappingWarmUp, SynthesisWarmUp, pixel_loss
+from leftmod.settings import LEAST_PROJECTED, SMALL_SET, PretrainSettings
 from leftmod.training import Losses, Recipe, Step
+from leftmod.training.checkpoint import saved_run
 from leftmod.training.order import seeded
 
-RATE = 0.0025
+RATE, PROJECTED_RATE = 0.0025, 0.001
 MIXING = 0.9
 PIXEL_WEIGHT = 200
 MAPPING_BATCH_FACTOR = 32  # The mapping is cheap, so it takes much larger batches.
@@ -25,10 +29,8 @@ MAPPING_BATCH_FACTOR = 32  # The mapping is cheap, so it takes much larger batch
 def pretrain_gan(generator: nn.Module, discriminator: nn.Module, stages: Stages) -> None:
     settings, images, traits = stages.settings, stages.images, stages.traits
     if traits is None:
-        stages.rest_on()
-        with seeded(settings.seed, 1):
-            game = FromScratch(generator, discriminator, settings.batch_size)
-        return stages.run("adversarial", game, settings.steps, images)
+        return _play(generator, discriminator, stages)
+    stages.refuse("flip", "augment", "projected", reason="The traits decide each picture")
     if not (isinstance(generator, StyledGenerator) and isinstance(discriminator, Discriminator)):
         raise ValueError(f"{settings.arch} has no styles to give traits. Leave --traits out.")
 
@@ -43,7 +45,7 @@ def pretrain_gan(generator: nn.Module, discriminator: nn.Module, stages: Stages)
     stages.rest_on("z_dim", "mapping_depth", "warm_up_steps")
     with seeded(settings.seed, 2):
         mapping = MappingWarmUp(generator, cells, drawing.styles.detach(), traits)
-        game = AfterWarmUp(generator, discriminator, settings.batch_size, cells)
+        game = AfterWarmUp(generator, discriminator, settings, cells)
         naming = DiscriminatorWarmUp(discriminator, len(drawing.styles))
     stages.run("mapping", mapping, settings.warm_up_steps, traits, factor=MAPPING_BATCH_FACTOR)
     stages.run("discriminator", naming, 1 + settings.warm_up_steps // 10, images, traits)
@@ -51,34 +53,72 @@ def pretrain_gan(generator: nn.Module, discriminator: nn.Module, stages: Stages)
     return stages.run("adversarial", game, settings.steps, images, traits)
 
 
+def _play(generator: nn.Module, discriminator: nn.Module, stages: Stages) -> None:
+    """Run the game alone. What the settings leave open, a resumed run decides as it did before."""
+    settings, images = stages.settings, stages.images
+    saved = None if stages.overwrite else saved_run(stages.folder / "adversarial")
+    augmented, projected = settings.augment, settings.projected
+    if augmented is None:
+        augmented = bool(saved.identity.get("augment")) if saved else len(images) < SMALL_SET
+    if projected is None and saved:
+        projected = bool(saved.identity.get("projected"))
+    elif projected is None and min(images.shape[2:]) < LEAST_PROJECTED:
+        projected = False
+    network = pretrained_network(projected)
+    stages.rest_on()
+    stages.identity |= {"augment": augmented or None, "projected": bool(network) or None}
+    with seeded(settings.seed, 1):
+        second = ProjectedDiscriminator(network, images) if network else None
+        game = FromScratch(generator, discriminator, settings, augmented, second)
+    stages.run("adversarial", game, settings.steps, images)
+
+
 class FromScratch(Recipe):
-    """StyleGAN2's game, without the path length penalty. Batches are uint8 images."""
+    """StyleGAN2's game, without the path length penalty. Batches are uint8 images.
+
+    With `projected`, the generator plays against that discriminator too. The pixel discriminator
+    catches the artefacts that frozen features miss, and is the one that the base keeps.
+    """
 
     preview: Tensor
 
-    def __init__(self, generator: nn.Module, discriminator: nn.Module, batch_size: int) -> None:
+    def __init__(
+        self,
+        generator: nn.Module,
+        discriminator: nn.Module,
+        settings: PretrainSettings,
+        augmented: bool = False,
+        projected: ProjectedDiscriminator | None = None,
+    ) -> None:
         super().__init__()
-        self.generator, self.discriminator = generator, discriminator
-        self.view = GeneratorView(generator)
-        self.r1_weight = 0.0002 * self.view.size[0] ** 2 / batch_size  # Karras et al., 2020.
+        self.generator, self.discriminator, self.projected = generator, discriminator, projected
+        self.view, self.augmented, self.flip = GeneratorView(generator), augmented, settings.flip
+        # Karras et al., 2020.
+        self.r1_weight = 0.0002 * self.view.size[0] ** 2 / settings.batch_size
         self.register_buffer("preview", torch.randn(60, self.view.z_dim))
         self.optimizers = [
             gan.adam(self.averaged(), RATE),
             gan.adam(discriminator.parameters(), RATE),
         ]
+        if projected:
+            self.optimizers.append(gan.adam(projected.parameters(), PROJECTED_RATE))
 
     def step(self, step: Step) -> None:
         def losses(batch: list[Tensor]) -> tuple[Losses, Losses]:
-            real = to_float(batch[0])
+            real = mirrored_at_random(to_float(batch[0])) if self.flip else to_float(batch[0])
             fake, extra = self.draw(real, *batch[1:])
             judge, generator = gan.both_losses(self.judge, real, fake)
             if step.index % gan.R1_EVERY == 0:
                 judge["r1"] = gan.R1_EVERY * self.r1_weight * gan.r1_penalty(self.judge, real)
+            if projected := self.projected:
+                d, g = gan.both_losses(lambda x: projected(augment(x, 0.5, cutout=0)), real, fake)
+                judge["projected d"], generator["projected g"] = d["d"], g["g"]
             return judge, generator | extra
 
         step.play(losses, self.optimizers[1:], self.optimizers[:1])
 
     def judge(self, images: Tensor) -> Tensor:
+        images = augment(images) if self.augmented else images
         return self.discriminator(to_native(self.discriminator, images))
 
     def draw(self, real: Tensor, *traits: Tensor) -> tuple[Tensor, Losses]:
@@ -100,9 +140,9 @@ class AfterWarmUp(FromScratch):
     """
 
     def __init__(
-        self, generator: nn.Module, discriminator: nn.Module, batch_size: int, cells: Cells
+        self, generator: nn.Module, discriminator: nn.Module, settings: PretrainSettings, cells: Cells
     ) -> None:
-        super().__init__(generator, discriminator, batch_size)
+        super().__init__(generator, discriminator, settings)
         self.cells = cells
 
     def draw(self, real: Tensor, *traits: Tensor) -> tuple[Tensor, Losses]:

@@ -56,8 +56,3 @@ def mixed_styles(view: GeneratorView, count: int, probability: float) -> Tensor:
     mixed = torch.rand(count, 1, 1, device=first.device) < probability
     late = torch.arange(slots, device=first.device)[:, None] >= crossover
     return torch.where(mixed & late, second, first)
-
-
-def mirrored_at_random(images: Tensor) -> Tensor:
-    chosen = torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5
-    return torch.where(chosen, images.flip(3), images)

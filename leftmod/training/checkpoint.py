@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from leftmod.training.step import parameters_of
 
 FORMAT = 1
 FILE_NAME = "checkpoint.pt"
+_AFRESH = "pass --overwrite to start afresh"
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Checkpoint:
     recipe: Recipe
     average: MovingAverage
     scaler: GradScaler
+    extendable: bool = False  # Whether the run may have been saved with other `steps`.
 
     def tensors(self) -> dict[str, Tensor]:
         """Return, by name, every tensor that training changes outside the optimisers."""
@@ -82,32 +84,57 @@ class Checkpoint:
     def _saved(self, overwrite: bool) -> dict[str, Any] | None:
         path = self.folder / FILE_NAME
         try:
-            return self._read(path) if path.exists() else None
+            return self._own(read_checkpoint(path)) if path.exists() else None
         except ValueError:
             if overwrite:
                 return None
             raise
 
-    def _read(self, path: Path) -> dict[str, Any]:
-        afresh = "pass --overwrite to start afresh"
-        try:
-            with zipfile.ZipFile(path) as archive:  # torch does not check the checksums.
-                if archive.testzip():
-                    raise zipfile.BadZipFile
-            state = torch.load(path, map_location="cpu", weights_only=True)
-            _ = int(state["format"]), state["identity"]
-        except Exception as error:  # Other bytes can raise nearly anything in a pickle.
-            raise_if_out_of_memory(error)
-            raise ValueError(f"The checkpoint {path} is damaged: {afresh}.") from error
-        if state["format"] > FORMAT:
-            raise ValueError(f"{path} was written by a newer leftmod. Upgrade, or {afresh}.")
+    def _own(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return a saved state, unless it is another run's."""
+        saved = state["identity"]
+        if self.extendable and state["steps_done"] <= self.identity["steps"]:
+            saved = saved | {"steps": self.identity["steps"]}
         if changes := [
             f"{name} was {before}, and is now {now}"
             for name, now in self.identity.items()
-            if (before := state["identity"].get(name)) != now
+            if (before := saved.get(name)) != now
         ]:
             raise ValueError(
                 f"{self.folder} holds another run: {'; '.join(changes)}. "
-                f"Repeat that run's command to resume it, or {afresh}."
+                f"Repeat that run's command to resume it, or {_AFRESH}."
             )
         return state
+
+
+class SavedRun(NamedTuple):
+    identity: dict[str, Any]
+    done: int  # Steps.
+
+
+def saved_run(folder: Path) -> SavedRun | None:
+    """Tell every process of the run in a folder, if its checkpoint can be read."""
+
+    def read() -> SavedRun | None:
+        try:
+            state = read_checkpoint(path) if (path := folder / FILE_NAME).exists() else None
+        except ValueError:  # Restoring will report it, or with `overwrite`, pass over it.
+            return None
+        return SavedRun(state["identity"], state["steps_done"]) if state else None
+
+    return from_main(read)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch does not check the checksums.
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        _ = int(state["format"]), state["identity"]
+    except Exception as error:  # Other bytes can raise nearly anything in a pickle.
+        raise_if_out_of_memory(error)
+        raise ValueError(f"The checkpoint {path} is damaged: {_AFRESH}.") from error
+    if state["format"] > FORMAT:
+        raise ValueError(f"{path} was written by a newer leftmod. Upgrade, or {_AFRESH}.")
+    return state

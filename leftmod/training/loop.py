@@ -38,13 +38,16 @@ def fit(
     identity: Mapping[str, Any],
     overwrite: bool = False,
     workers: int = 0,
+    *,
+    extendable: bool = False,
 ) -> None:
     """Train a recipe's networks in place, resuming from the checkpoint in `folder` if there is one.
 
     `data` is shuffled for each epoch. If it has no length, it is endless, and is taken in order.
     `workers` processes read it ahead.
     `identity` describes the run in plain values. A checkpoint with another identity is refused,
-    or with `overwrite`, replaced. A run that diverges raises FloatingPointError, and leaves the
+    or with `overwrite`, replaced. If `extendable`, one of a run with fewer steps goes on.
+    A run that diverges raises FloatingPointError, and leaves the
     networks as they were at its last checkpoint, if it has one.
     """
     accelerator = Accelerator(
@@ -59,7 +62,8 @@ def fit(
     rates = [group["lr"] for group in _groups(recipe)]
     scaler = GradScaler(device.type, enabled=dtype == torch.float16)
     average = MovingAverage(recipe.averaged())
-    checkpoint = Checkpoint(folder, {**identity, "steps": steps}, recipe, average, scaler)
+    identity = {**identity, "steps": steps}
+    checkpoint = Checkpoint(folder, identity, recipe, average, scaler, extendable)
     first = checkpoint.restore(overwrite)
     broadcast(checkpoint.tensors())
     accelerator.wait_for_everyone()
