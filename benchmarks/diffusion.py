@@ -21,7 +21,7 @@ from torch import Tensor
 import leftmod
 from leftmod.grids import grid
 from leftmod.images import to_float, to_levels
-from leftmod.metrics.distances import coverage, kid
+from leftmod.metrics.distances import kid, precision
 from leftmod.metrics.diversity import Clusters
 from leftmod.metrics.features import Features
 from leftmod.metrics.lpips import LPIPS
@@ -102,7 +102,7 @@ def main(shots: Path, held_out: Path, out: Path, base: str, count: int) -> None:
     for name, row in rows.items():
         made, clusters = features(to_levels(row["images"])), Clusters(lpips, taught)
         clusters.add(row["images"])
-        scores = {"kid": kid(made, real), "precision": coverage(made, real)} | clusters.scores()
+        scores = {"kid": kid(made, real), "precision": precision(made, real)} | clusters.scores()
         print(name, json.dumps({k: v for k, v in row.items() if k != "images"} | scores))
     pictures = {"The shots": taught} | {name: row["images"] for name, row in rows.items()}
     grid(pictures, columns=24).save(out / "samples.png")

@@ -88,6 +88,10 @@ def fit(
                 done = index + 1
                 average.update(recipe.half_life(done))
                 bar.update()
+                if recipe.checks_at(done):
+                    with average.applied(), torch.no_grad(), computing_in(dtype, device):
+                        measures = recipe.check(step)
+                    accelerator.log({k: float(v) for k, v in measures.items()}, step=done)
 
                 saving = done % settings.checkpoint_every == 0 or done == steps
                 if saving or index % LOG_EVERY == 0:
@@ -107,6 +111,7 @@ def fit(
         for tracker in accelerator.trackers:  # `end_training` would also end the process group.
             tracker.finish()
     average.swap()
+    recipe.finish()
     accelerator.wait_for_everyone()
 
 

@@ -23,6 +23,17 @@ class Recipe(nn.Module, ABC):
     def step(self, step: Step) -> None:
         """Learn from one batch, by calling `step.descend` once for each update."""
 
+    def checks_at(self, steps_done: int) -> bool:
+        """Tell whether `check` should run after this step."""
+        return False
+
+    def check(self, step: Step) -> Losses:
+        """Measure the run so far, with the moving average in place. The result is logged."""
+        return {}
+
+    def finish(self) -> None:
+        """Leave the networks as the run's result. The moving average is already in place."""
+
     def samples(self) -> dict[str, Tensor]:
         """Return captioned images [n, 3, h, w] in [-1, 1] that show how far training has come."""
         return {}
