@@ -1,3 +1,4 @@
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,10 @@ from PIL import Image
 
 import leftmod
 from leftmod.images import find_images
+from leftmod.metrics.resnet import ResNet18
+from leftmod.recipes.augmentation import augment
 from leftmod.recipes.cells import Cells
+from leftmod.training.checkpoint import saved_run
 from leftmod.traits import read_traits
 from tests.helpers import assert_same, snapshot, write_classes, write_pictures
 from tests.toy import interrupted_at
@@ -99,3 +103,75 @@ def test_class_folders_one_level_too_deep_are_explained():
     write_classes(Path("deep/train"), "ab")
     with pytest.raises(ValueError, match=r"deep.train"):
         leftmod.pretrain("deep", "out", size=8, steps=1)
+
+
+def weights(folder):
+    return snapshot(leftmod.load_generator(folder))
+
+
+def test_a_zip_file_trains_the_same_base_as_its_folder(data):
+    with zipfile.ZipFile("data.zip", "w") as archive:
+        archive.writestr("__MACOSX/._red.png", "a resource fork")
+        for path in Path(data).iterdir():
+            archive.write(path)
+    zipped = leftmod.pretrain("data.zip", "zipped", steps=2, **TINY)
+    assert_same(weights(zipped), weights(leftmod.pretrain(data, "plain", steps=2, **TINY)))
+    Path("cut.zip").write_bytes(Path("data.zip").read_bytes()[:100])
+    with pytest.raises(ValueError, match=r"Cannot unpack cut\.zip"):
+        leftmod.pretrain("cut.zip", "cut", steps=2, **TINY)
+
+
+def test_more_steps_extend_a_finished_run_and_keep_its_base(data, capsys):
+    earlier = weights(leftmod.pretrain(data, "out", steps=4, **TINY))
+    extended = weights(leftmod.pretrain(data, "out", steps=6, **TINY))
+    assert "from step 4 of 6" in capsys.readouterr().err
+    assert_same(extended, weights(leftmod.pretrain(data, "whole", steps=6, **TINY)))
+    (kept,) = Path("out/runs").glob("earlier-*")
+    assert_same(weights(kept), earlier)
+    with pytest.raises(FileExistsError, match="more --steps"):
+        leftmod.pretrain(data, "out", steps=5, **TINY)
+
+
+def test_a_run_can_start_from_another_base(data, base):
+    start, moved = weights(base), weights(leftmod.pretrain(data, "out", start=base, steps=1))
+    gaps = [float((moved[name] - start[name]).abs().max()) for name in start]
+    assert 0 < max(gaps) < 0.01
+    with pytest.raises(ValueError, match="Leave --size out"):
+        leftmod.pretrain(data, "other", start=base, size=8)
+
+
+def test_a_small_set_is_augmented_unless_told_otherwise(data):
+    default, on, off = (
+        weights(leftmod.pretrain(data, f"{choice}", steps=2, augment=choice, **TINY))
+        for choice in (None, True, False)
+    )
+    assert_same(default, on)
+    assert any(not torch.equal(on[name], off[name]) for name in on)
+
+
+def test_augmentation_moves_whole_pixels_and_passes_gradients():
+    images = (1 + torch.rand(32, 3, 16, 16)).requires_grad_()
+    shifted = augment(images, colour=0, cutout=0)
+    assert torch.isin(shifted[shifted != 0], images).all()
+    assert 0.7 < (shifted != 0).float().mean() < 1
+    shifted.sum().backward()
+    assert images.grad.sum() == (shifted != 0).sum()
+
+
+def test_the_projected_discriminator_guides_the_game_and_is_not_needed(
+    data, download, monkeypatch, caplog
+):
+    download(ResNet18)
+    options = TINY | {"size": 32, "width": 2, "steps": 1}
+    guided = weights(leftmod.pretrain(data, "guided", **options))
+    assert saved_run(Path("guided/runs/adversarial")).identity["projected"]
+
+    def offline(_):
+        raise OSError("no connection")
+
+    monkeypatch.setattr(ResNet18, "__init__", offline)
+    plain = weights(leftmod.pretrain(data, "plain", **options))
+    assert "goes on without it" in caplog.text
+    assert any(not torch.equal(guided[name], plain[name]) for name in plain)
+    with pytest.raises(OSError, match="--no-projected"):
+        leftmod.pretrain(data, "insisting", projected=True, **options)

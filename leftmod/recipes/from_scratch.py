@@ -140,7 +140,11 @@ class AfterWarmUp(FromScratch):
     """
 
     def __init__(
-        self, generator: nn.Module, discriminator: nn.Module, settings: PretrainSettings, cells: Cells
+        self,
+        generator: nn.Module,
+        discriminator: nn.Module,
+        settings: PretrainSettings,
+        cells: Cells,
     ) -> None:
         super().__init__(generator, discriminator, settings)
         self.cells = cells
