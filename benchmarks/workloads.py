@@ -64,9 +64,7 @@ def gan_step(
 ) -> Work:
     generator, shots = leftmod.wrap(stylegan2(size).to(device)), _noise(SHOTS, size)
     critic = Discriminator(DiscriminatorConfig(widths=widths(size)))
-    # The palette is the dearer branch. Few steps keep the survey, which is not timed, short.
-    keep = True if name == "fast" else None
-    settings = TrainSettings(recipe=name, steps=7, keep_shapes=keep)
+    settings = TrainSettings(recipe=name, steps=1)  # So the survey, which is not timed, is short.
     recipe, _ = recipe_for(generator, critic, shots, settings)
     if compiled:
         generator.get_submodule("synthesis").compile()

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from leftmod.backbones import register_backbone as register_backbone
     from leftmod.backbones.base import Backbone as Backbone
     from leftmod.exporting import export as export
+    from leftmod.few_shot import CollapseError as CollapseError
     from leftmod.few_shot import train as train
     from leftmod.images import load_images as load_images
     from leftmod.interface import playground as playground
@@ -37,10 +38,14 @@ if TYPE_CHECKING:
     from leftmod.sharing import pull as pull
     from leftmod.sharing import push_to_hub as push_to_hub
     from leftmod.store import AdapterStore as AdapterStore
+    from leftmod.sweeps import sweep as sweep
+    from leftmod.training import Progress as Progress
 
 _HOMES = {
     "AdapterStore": "store",
     "Backbone": "backbones.base",
+    "CollapseError": "few_shot",
+    "Progress": "training",
     "Source": "models.readers.source",
     "adapter_state_dict": "adapters",
     "delete_adapter": "adapters",
@@ -66,6 +71,7 @@ _HOMES = {
     "score": "scoring",
     "set_adapter": "adapters",
     "summary": "adapters",
+    "sweep": "sweeps",
     "train": "few_shot",
     "unwrap": "adapters",
     "wrap": "adapters",

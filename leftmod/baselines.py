@@ -23,8 +23,7 @@ class Method:
 
     def begin(self, task: str) -> None:
         """Leave trainable only what learns this task."""
-        design = {name: getattr(self.settings, name) for name in ("rank", "additive", "activation")}
-        wrap(self.model, task=task, **design)
+        wrap(self.model, task=task, **self.settings.design)
 
     def activate(self, task: str) -> None:
         set_adapter(self.model, task)
@@ -33,7 +32,7 @@ class Method:
         own = set(self.model.parameters())
         for group in (group for each in recipe.optimizers for group in each.param_groups):
             if self.rate and own.intersection(group["params"]):
-                group["lr"] = self.rate
+                group["lr"] = self.settings.learning_rate or self.rate
 
 
 class FineTuning(Method):

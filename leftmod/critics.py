@@ -26,7 +26,7 @@ def critic_for(view: GeneratorView, given: str | Path | nn.Module | None) -> Tru
         found = discriminator_of(view.model)
     if found is None:
         logger.warning(
-            "%s comes with no discriminator, so a new one is trained. "
+            "%s comes with no discriminator, so a new one stands in. "
             "If you have its own, pass it with --discriminator.",
             base_name(view.model),
         )
@@ -41,7 +41,7 @@ def critic_for(view: GeneratorView, given: str | Path | nn.Module | None) -> Tru
             f"{view.size[0]} px. Pass the discriminator that was trained with this base."
         )
     if not critic.map_shapes:
-        logger.warning("The discriminator has no feature maps to judge, so a new one is trained.")
+        logger.warning("The discriminator has no feature maps to judge, so a new one stands in.")
         return _new(view)
     return critic
 

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +13,12 @@ from leftmod.adapter_files import Adapter, save_adapter
 from leftmod.adapters import (
     bare,
     copy_adapter,
-    disable_adapter,
     list_adapters,
     unwrap,
     wrap,
 )
 from leftmod.backbones import backbone_of
+from leftmod.backbones.base import Backbone
 from leftmod.builtin import DEFAULT_BASE, TASKS
 from leftmod.critics import critic_for
 from leftmod.digest import digest
@@ -28,21 +27,37 @@ from leftmod.grids import grid
 from leftmod.images import find_images, read_images, to_float
 from leftmod.loading import load_generator
 from leftmod.memory import reusing_memory
-from leftmod.metrics.symptoms import symptoms
+from leftmod.metrics.symptoms import copies, has_collapsed
 from leftmod.models.readers.pipelines import from_pipeline
 from leftmod.models.view import GeneratorView
 from leftmod.origin import base_name
 from leftmod.recipes.few_shot import FewShot
+from leftmod.recovery import recover_adapter
+from leftmod.running_scores import RunningScores
 from leftmod.sampling import generate
-from leftmod.settings import TrainSettings
+from leftmod.settings import (
+    DEFAULT_FEATURES,
+    FINE_TUNING,
+    RUNNING_SAMPLES,
+    SCORE_EVERY,
+    TrainSettings,
+)
 from leftmod.store import DEFAULT_STORE, AdapterStore
-from leftmod.training import fit
+from leftmod.targets import find_targets
+from leftmod.training import Callback, fit
 from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
 from leftmod.training.order import seeded
 from leftmod.training.processes import from_main, held_by_main, processes
 
 logger = logging.getLogger("leftmod")
 SHOWN = 10
+ADVICE = "Train it again with a lower --learning-rate or fewer --steps, or on more varied pictures."
+
+
+class CollapseError(ValueError):
+    """Training gave a generator whose samples are nearly all alike. It lies in `folder`."""
+
+    folder: Path
 
 
 @reusing_memory()
@@ -54,6 +69,11 @@ def train(
     discriminator: str | Path | nn.Module | None = None,
     store: str | Path | AdapterStore = DEFAULT_STORE,
     overwrite: bool = False,
+    callback: Callback | None = None,
+    reference: str | Path | None = None,
+    score_every: int = SCORE_EVERY,
+    count: int = RUNNING_SAMPLES,
+    features: str = DEFAULT_FEATURES,
     **options: Any,
 ) -> Any:
     """Learn a task from a folder of images, store it, and return the generator with it active.
@@ -61,7 +81,12 @@ def train(
     `base` is a source, a diffusers pipeline, or any module from latents to images.
     Without `data`, the task is a built-in one. `options` are the fields of `TrainSettings`.
     A module passed as `base` gains the task once training has succeeded, and is otherwise left
-    alone, as is `discriminator`. The same call resumes an interrupted run.
+    alone, as is `discriminator`. The same call resumes an interrupted run. A baseline that trains
+    every weight returns a new generator.
+
+    `callback` is given a `Progress` after every step. With `reference`, a folder of held-out
+    pictures, `count` samples are scored against it every `score_every` steps.
+    A result whose samples are all alike raises `CollapseError`, and is not stored.
     """
     settings = TrainSettings(**options)
     store = store if isinstance(store, AdapterStore) else AdapterStore(store)
@@ -77,40 +102,106 @@ def train(
         raise ValueError(f"The generator already has a task {task!r}. Pass overwrite=True.")
     if discriminator is not None and not backbone.adversarial:
         raise ValueError(f"{backbone.name} trains with no discriminator. Leave it out.")
-    settings = replace(settings, steps=(steps := settings.steps or backbone.steps[settings.recipe]))
+    settings = replace(settings, steps=(steps := backbone.steps_for(settings)))
+    if whole := settings.recipe in FINE_TUNING:
+        _require_room_for_model(store, task, backbone, generator)
     shots = read_shots(paths, view)
 
     state = processes()
+    callbacks = [callback] if callback else []
+    if reference is not None:
+        callbacks.insert(0, RunningScores(run_folder, reference, score_every, count, features))
     student = unwrap(copy.deepcopy(bare(generator))).float()
     base_digest = digest(*student.state_dict().values())
+    before = generate(student.to(state.device), range(SHOWN))
     with seeded(settings.seed, device=state.device):
-        additive, activation = settings.additive, settings.activation
-        wrap(student, settings.rank, task=task, additive=additive, activation=activation)
-        recipe, identity = recipe_for(student.to(state.device), discriminator, shots, settings)
+        _make_trainable(student, task, settings)
+        recipe, identity = recipe_for(student, discriminator, shots, settings)
     identity["base"] = base_digest
 
+    def keep(folder: Path) -> Path:
+        if not whole:
+            return save_adapter(student, folder, overwrite=True)
+        training = settings.identity() | {"images": len(shots)}
+        with replacing(folder) as scratch:
+            backbone.save(scratch, student, None, training)
+        return folder
+
+    def conclude() -> None:
+        after = generate(student, range(SHOWN))
+        name, some = base_name(student), to_float(shots[:100])
+        rows = {"shots": some, name: before, f"{name} + {task}": after}
+        with replacing(store.picture(task)) as scratch:
+            grid({caption: images[:SHOWN] for caption, images in rows.items()}).save(scratch)
+        if has_collapsed(after, before, some):
+            kept = keep(run_folder / "collapsed")
+            (run_folder / CHECKPOINT_NAME).unlink(missing_ok=True)
+            error = CollapseError(
+                f"The task {task!r} has collapsed, and was not stored: its samples in "
+                f"{store.picture(task)} are nearly all alike. {ADVICE} The result is in {kept}."
+            )
+            error.folder = kept
+            raise error
+        if copies(after, some):
+            logger.warning("The task %r mostly copies its training pictures. %s", task, ADVICE)
+            _set_aside(store, task)
+        if whole:
+            keep(store.model_folder(task))
+            store.note_shots(task, paths[0].parent)
+        else:
+            store_trained(store, student, task, settings, paths[0].parent, len(shots), overwrite)
+        (run_folder / CHECKPOINT_NAME).unlink(missing_ok=True)
+
     with held_by_main(store.training(task, overwrite)):
+        from_main(lambda: recover_adapter(run_folder, student, {"base": base_digest}))
         try:
-            fit(recipe, recipe.data, steps, settings, run_folder, identity, overwrite)
+            arguments = (recipe.data, steps, settings, run_folder, identity, overwrite)
+            fit(recipe, *arguments, callbacks=callbacks)
         except FloatingPointError as error:
             if not (
                 state.is_main_process and all(p.isfinite().all() for p in student.parameters())
             ):
                 raise
-            kept = save_adapter(student, run_folder / "last-good", overwrite=True)
-            raise FloatingPointError(f"{error} The last good adapter is in {kept}.") from error
-        if state.is_main_process:
-            replaced = _set_aside(store, task)
-            store_trained(store, student, task, settings, paths[0].parent, len(shots), overwrite)
-            (run_folder / CHECKPOINT_NAME).unlink(missing_ok=True)
-            sound = _review(student, task, shots, store.picture(task))
-            if replaced and sound:
-                shutil.rmtree(replaced)
-            elif replaced:
-                logger.warning("The adapter that it replaced is in %s.", replaced)
-    state.wait_for_everyone()
+            kept = keep(run_folder / "last-good")
+            raise FloatingPointError(f"{error} The last good result is in {kept}.") from error
+        from_main(conclude)
+    if whole:
+        return student.requires_grad_(False)
     copy_adapter(student, generator, task)
     return generator
+
+
+def _make_trainable(student: nn.Module, task: str, settings: TrainSettings) -> None:
+    """Leave trainable what the recipe trains: an adapter, offsets to the styles, or the weights."""
+    if settings.recipe in FINE_TUNING:
+        student.requires_grad_(not (settings.include or settings.exclude))
+        for target in find_targets(student, settings.include, settings.exclude):
+            for layer, _ in target.holders:
+                for parameter in layer.parameters(recurse=False):
+                    parameter.requires_grad_()
+    elif settings.recipe == "styles":
+        if not GeneratorView(student).styled:
+            raise ValueError(f"A {type(student).__name__} has no styles. Pass another --recipe.")
+        wrap(student, task=task, include=settings.include or "*.affine", exclude=settings.exclude)
+        for name, parameter in student.named_parameters():
+            parameter.requires_grad_(name.endswith(".b_add"))
+    else:
+        wrap(student, task=task, **settings.design)
+
+
+def _require_room_for_model(
+    store: AdapterStore, task: str, backbone: Backbone, generator: nn.Module
+) -> None:
+    if not backbone.owns(bare(generator)):
+        raise ValueError(
+            f"This recipe stores a whole model, and a {type(bare(generator)).__name__} has no "
+            "backbone to save it. Register one, or pass another --recipe."
+        )
+    if from_main(lambda: task in store):
+        raise FileExistsError(
+            f"{task!r} is an adapter in {store.path}, which a whole model cannot replace. "
+            "Choose another name, or remove it."
+        )
 
 
 def read_shots(paths: Sequence[Path], view: GeneratorView) -> Tensor:
@@ -134,7 +225,10 @@ def recipe_for(
         identity["discriminator"] = digest(*critic.state_dict().values())
     elif flags := " and ".join(settings.gan_flags):
         raise ValueError(f"{backbone.name} is not a GAN. Leave {flags} out.")
-    return backbone.recipe(student.eval(), critic, shots, settings).train(), identity
+    recipe = backbone.recipe(student.eval(), critic, shots, settings).train()
+    if settings.learning_rate:
+        recipe.set_learning_rate(settings.learning_rate)
+    return recipe, identity | recipe.identity
 
 
 def store_trained(
@@ -151,14 +245,14 @@ def store_trained(
     store.note_shots(task, shots)
 
 
-def _set_aside(store: AdapterStore, task: str) -> Path | None:
-    """Copy a stored task, in case its replacement turns out badly."""
+def _set_aside(store: AdapterStore, task: str) -> None:
+    """Copy a stored task, since its replacement has turned out badly."""
     try:
         adapter = Adapter.read(store.folder(task))
     except (ValueError, OSError):  # There is none, or none worth keeping.
-        return None
+        return
     adapter.write(folder := store.run_folder(task) / f"replaced-{adapter.config.checksum[:8]}")
-    return folder
+    logger.warning("The adapter that it replaces is in %s.", folder)
 
 
 def _built_in(task: str) -> Path:
@@ -168,16 +262,3 @@ def _built_in(task: str) -> Path:
             f"or choose one of: {', '.join(TASKS)}."
         )
     return TASKS[task]
-
-
-def _review(generator: nn.Module, task: str, shots: Tensor, picture: Path) -> bool:
-    """Draw the shots, the base and the result. If that looks wrong, say so and return False."""
-    after = generate(generator, range(SHOWN))
-    with disable_adapter(generator):
-        before = generate(generator, range(SHOWN))
-    rows = {"shots": to_float(shots[:SHOWN]), base_name(generator): before}
-    with replacing(picture) as scratch:
-        grid(rows | {f"{base_name(generator)} + {task}": after}).save(scratch)
-    for symptom in (found := list(symptoms(after, before, to_float(shots[:100])))):
-        logger.warning("The task %r %s", task, symptom)
-    return not found

@@ -3,21 +3,21 @@
 import copy
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from leftmod.adapters import bare, unwrap
 from leftmod.backbones import backbone_of
 from leftmod.baselines import METHODS, Method
-from leftmod.builtin import DEFAULT_BASE, TASKS
+from leftmod.builtin import DEFAULT_BASE
 from leftmod.devices import best_device
 from leftmod.digest import digest
-from leftmod.few_shot import read_shots, recipe_for, store_trained
+from leftmod.few_shot import recipe_for, store_trained
 from leftmod.files import write_atomically
-from leftmod.images import find_images, to_float
+from leftmod.images import to_float
 from leftmod.loading import load_generator
 from leftmod.metrics.diversity import hardest_order
 from leftmod.metrics.features import Features
@@ -25,24 +25,19 @@ from leftmod.metrics.lpips import scoring_lpips
 from leftmod.model_folders import training_into
 from leftmod.models.view import GeneratorView
 from leftmod.plots import plot_forgetting, require_plotting
+from leftmod.recovery import recover_adapter
 from leftmod.sampling import generate
 from leftmod.scoring import evaluate
-from leftmod.settings import DEFAULT_FEATURES, SCORED_SAMPLES, TrainSettings
+from leftmod.settings import BASELINES, DEFAULT_FEATURES, SCORED_SAMPLES, TrainSettings
 from leftmod.store import AdapterStore
+from leftmod.task_folders import Task, read_tasks
 from leftmod.training import fit
 from leftmod.training.order import seeded
 from leftmod.training.processes import processes
 
 REPORT_NAME, PLOT_NAME = "report.json", "forgetting.png"
 BASE_SAMPLES = 16
-
-
-@dataclass
-class Task:
-    name: str
-    folder: Path
-    reference: Path
-    shots: Tensor
+HISTORY = "base and earlier images"
 
 
 def lifelong(
@@ -70,12 +65,14 @@ def lifelong(
         raise FileExistsError(f"{out} holds a report. Choose another --out, or pass --overwrite.")
     if unknown := [name for name in methods if name not in METHODS]:
         raise ValueError(f"Unknown method {unknown[0]!r}. Choose {', '.join(METHODS)}.")
+    if settings.recipe in BASELINES:
+        raise ValueError("Choose lifelong's baselines with --method. Pass --recipe fast or paper.")
     if count < 2 or processes().num_processes > 1:
         raise ValueError("Run lifelong in one process, with a --count of 2 or more.")
     generator = load_generator(base) if isinstance(base, str | Path) else base
     generator = unwrap(copy.deepcopy(bare(generator))).float().to(best_device())
-    tasks = _tasks(folders, references, GeneratorView(generator))
-    steps = settings.steps or backbone_of(generator).steps[settings.recipe]
+    tasks = read_tasks(folders, references, GeneratorView(generator))
+    steps = backbone_of(generator).steps_for(settings)
     settings = replace(settings, steps=steps)
     learners = {name: METHODS[name](copy.deepcopy(generator), settings) for name in methods}
     # What scoring and plotting need is found missing now, and not after hours of training.
@@ -105,24 +102,6 @@ def lifelong(
     return report
 
 
-def _tasks(
-    folders: Iterable[str | Path], references: str | Path | None, view: GeneratorView
-) -> list[Task]:
-    tasks = []
-    for given in folders:
-        root = Path(given).expanduser()
-        root = (root if root.exists() else TASKS.get(str(given), root)).resolve()
-        folder = root / "shots" if (root / "shots").is_dir() else root
-        reference = root / "held-out" if (root / "held-out").is_dir() else folder
-        reference = Path(references).expanduser() / root.name if references else reference
-        if len(find_images(reference)) < 2:
-            raise ValueError(f"A score needs two or more pictures in {reference}.")
-        tasks.append(Task(root.name, folder, reference, read_shots(find_images(folder), view)))
-    if not tasks or len({task.name for task in tasks}) < len(tasks):
-        raise ValueError("Pass one or more tasks, whose folders have different names.")
-    return tasks
-
-
 def _sequence(
     method: Method,
     tasks: list[Task],
@@ -148,7 +127,9 @@ def _sequence(
             method.begin(task.name)
             recipe, identity = recipe_for(model, discriminator, task.shots, settings)
         method.adjust(recipe)
-        identity["base and earlier images"] = history
+        identity[HISTORY] = history
+        if type(method) is Method:
+            recover_adapter(store.run_folder(task.name), model, {HISTORY: history})
         fit(recipe, recipe.data, steps, settings, store.run_folder(task.name), identity, overwrite)
         if type(method) is Method:
             count = len(task.shots)

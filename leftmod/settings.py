@@ -4,20 +4,25 @@ This module does not import torch, so that `--help` is instant.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints
 
 from leftmod.limits import MAX_RANK
 
 MAX_SEED = 2**32 - 1
-DEFAULT_STEPS = {"fast": 500, "paper": 3000}
+FINE_TUNING = ("finetune", "freezed", "cdc")  # These train every weight, and give a whole model.
+BASELINES = (*FINE_TUNING, "styles")
+DEFAULT_STEPS = {"fast": 500, "paper": 3000} | dict.fromkeys(BASELINES, 600)
 DIFFUSION_STEPS = {"fast": 300, "paper": 1000}
 MODE_TERMS = ("styles", "features", "images")
+LEFT_SETTINGS = ("rank", "additive", "activation")
 GAN_SETTINGS = {"keep_shapes": "fast", "mode_weight": "paper", "mode_terms": "paper"}  # And whose.
 SMALL_SET, LEAST_PROJECTED = 2000, 32  # Pictures, and pixels a side.
 SAMPLING_STEPS = 20
 PROJECTION_STEPS = 200
 DEFAULT_FEATURES, SCORED_SAMPLES = "dinov2", 1000
+SCORE_EVERY, RUNNING_SAMPLES = 100, 300  # For scores during training.
 DEFAULT_AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 
 
@@ -36,6 +41,11 @@ def setting(
     )
 
 
+def takes_several(hint: Any) -> bool:
+    """Tell whether a setting of this type is a list, whose flag can be repeated."""
+    return Sequence in map(get_origin, get_args(hint))
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """What every run of the training loop takes."""
@@ -51,11 +61,21 @@ class RunSettings:
     checkpoint_every: int = setting(
         200, "Steps between checkpoints and sample grids.", least=1, affects_result=False
     )
+    log_with: Sequence[Any] | None = setting(
+        None,
+        "One of Accelerate's trackers, such as wandb or mlflow. Repeat it for several. "
+        "[default: tensorboard]",
+        affects_result=False,
+    )
 
     def __post_init__(self) -> None:
+        hints = get_type_hints(type(self))
         for entry in fields(self):
             value, rule = getattr(self, entry.name), entry.metadata
             name = entry.name.replace("_", " ")
+            if takes_several(hints[entry.name]) and value is not None:
+                several = tuple(value) if isinstance(value, list | tuple) else (value,)
+                object.__setattr__(self, entry.name, several or None)
             if rule["choices"] and value not in rule["choices"]:
                 raise ValueError(f"Unknown {name} {value!r}. Choose {', '.join(rule['choices'])}.")
             if isinstance(value, int | float) and not rule["least"] <= value <= rule["most"]:
@@ -76,14 +96,27 @@ class RunSettings:
 class TrainSettings(RunSettings):
     recipe: str = setting(
         "fast",
-        "paper is the published method. On a GAN, it downloads VGG-16.",
+        "paper is the published method, which on a GAN downloads VGG-16. The rest are baselines.",
         choices=tuple(DEFAULT_STEPS),
     )
     steps: int | None = setting(
         None,
-        "Training steps. [default: {fast} for fast and {paper} for paper".format(**DEFAULT_STEPS)
-        + ", or {fast} and {paper} on a diffusion base]".format(**DIFFUSION_STEPS),
+        "Training steps. [default: {fast} for fast, {paper} for paper and {styles} for a baseline"
+        "".format(**DEFAULT_STEPS)
+        + "; {fast} and {paper} on a diffusion base]".format(**DIFFUSION_STEPS),
         least=1,
+    )
+    learning_rate: float | None = setting(
+        None,
+        "The generator's highest rate. Its other rates keep their ratios. [default: the recipe's]",
+        least=1e-12,
+        most=10,
+    )
+    include: Sequence[str] | None = setting(
+        None, "Adapt only the layers whose names match this glob. It can be repeated."
+    )
+    exclude: Sequence[str] | None = setting(
+        None, "Leave out the layers whose names match this glob. It can be repeated."
     )
     rank: int = setting(1, "Rank of each LeFT factor.", least=1, most=MAX_RANK)
     additive: bool = setting(True, "Learn the additive terms too.")
@@ -93,13 +126,13 @@ class TrainSettings(RunSettings):
     )
     flip: bool | None = setting(
         None,
-        "Mirror half of the training images. [default: for paper, and for fast on a diffusion "
-        "base that draws either way round]",
+        "Mirror half of the training images. [default: yes, except for fast on a GAN, or on a "
+        "diffusion base that draws one way round]",
     )
     keep_shapes: bool | None = setting(
         None,
-        "For fast on a GAN: restyle the base's figures, rather than replace them. "
-        "[default: if the pictures share their layout]",
+        "For fast on a GAN: keep the outlines of the base's figures, or let them change into "
+        "another kind of subject. [default: keep them]",
     )
     mode_weight: float | None = setting(
         None, "For paper on a GAN: the weight of mode seeking. [default: 1]", most=1000
@@ -114,11 +147,19 @@ class TrainSettings(RunSettings):
         for flag, recipe in self.gan_flags.items():
             if recipe != self.recipe:
                 raise ValueError(f"{flag} is for --recipe {recipe}. Pass that, or leave it out.")
+        if self.recipe in BASELINES and (given := self.given(*LEFT_SETTINGS)):
+            raise ValueError(f"--recipe {self.recipe} has no LeFT factors. Leave --{given[0]} out.")
         if unknown := self.sought.difference(MODE_TERMS):
             raise ValueError(
                 f"Unknown mode term {min(unknown)!r}. "
                 f"Choose among {', '.join(MODE_TERMS)}, with commas between them."
             )
+
+    @property
+    def design(self) -> dict[str, Any]:
+        """The settings that go to `wrap`."""
+        names = (*LEFT_SETTINGS, "include", "exclude")
+        return {name: getattr(self, name) for name in names}
 
     @property
     def gan_flags(self) -> dict[str, str]:

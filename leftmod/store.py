@@ -69,11 +69,18 @@ class AdapterStore:
         """Return where training draws its result. It shows the shots, so it is not for sharing."""
         return self.run_folder(task) / "comparison.png"
 
+    def model_folder(self, task: str) -> Path:
+        """Return where a baseline that trains every weight leaves its result, which is a base."""
+        return self.run_folder(task) / "model"
+
+    def has_model(self, task: str) -> bool:
+        return task not in self and (self.model_folder(task) / "config.json").exists()
+
     def config(self, task: str) -> AdapterConfig:
         return AdapterConfig.read(self._existing(task))
 
     def require_free(self, task: str) -> None:
-        if task in self:
+        if task in self or self.has_model(task):
             raise FileExistsError(
                 f"The task {task!r} already exists in {self.path}. Choose another name, "
                 "or pass --overwrite (overwrite=True in Python) to replace it."
@@ -151,12 +158,12 @@ class AdapterStore:
 
     def note_shots(self, task: str, folder: Path) -> None:
         """Note where the pictures lie that the task, as it is stored now, was trained on."""
-        note = f"{self.config(task).checksum}\0{folder.expanduser().resolve()}"
+        note = f"{self._version(task)}\0{folder.expanduser().resolve()}"
         write_atomically(self.run_folder(task) / "shots.txt", os.fsencode(note))
 
     def shots_of(self, task: str) -> Path | None:
         """Return that folder, unless it is gone or the task has been replaced."""
-        checksum = self.config(task).checksum
+        checksum = self._version(task)
         match _entries(self.run_folder(task) / "shots.txt"):
             case [noted, folder] if noted == checksum and Path(folder).is_dir():
                 return Path(folder)
@@ -171,6 +178,9 @@ class AdapterStore:
                 self.require_free(task)
             yield
 
+    def _version(self, task: str) -> str:
+        return "model" if self.has_model(task) else self.config(task).checksum
+
     def _writing(self, task: str) -> AbstractContextManager[object]:
         from filelock import FileLock
 
@@ -184,6 +194,11 @@ class AdapterStore:
 
     def _existing(self, task: str) -> Path:
         if task not in self:
+            if self.has_model(task):
+                raise ValueError(
+                    f"{task!r} is a whole model, and no adapter. Use it alone in generate or "
+                    f"evaluate, or pass --base {self.model_folder(task)}."
+                )
             names = ", ".join(self.tasks())
             raise FileNotFoundError(
                 f"There is no task {task!r} in {self.path}. "

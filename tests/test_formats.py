@@ -3,13 +3,13 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 
 import leftmod
 from leftmod.digest import digest
-from leftmod.recipes.fast import MOMENTUM
-from leftmod.training import fit
+from tests.helpers import assert_same, tiny_generator
 
 OLD = Path(__file__).parent / "formats" / "1"
 RUN = {"data": OLD / "shots", "base": OLD / "base", "steps": 4, "checkpoint_every": 2}
@@ -37,23 +37,23 @@ def test_an_old_pickle_of_a_whole_model_keeps_its_tasks():
     torch.testing.assert_close(leftmod.generate(generator, [0], dtype=torch.float32), drawn())
 
 
-def test_an_old_checkpoint_resumes_with_its_twins_and_the_recipes_momentum(capsys, monkeypatch):
+def test_an_old_checkpoints_adapter_is_recovered_whole(caplog):
     Path("adapters/_runs/old").mkdir(parents=True)
     shutil.copy(OLD / "checkpoint.pt", "adapters/_runs/old")
-    seen = {}
-
-    def watched(recipe, *arguments):
-        seen["styles"] = recipe.twins.styles.clone()
-        fit(recipe, *arguments)
-        seen["betas"] = recipe.optimizers[0].param_groups[0]["betas"]
-
-    monkeypatch.setattr("leftmod.few_shot.fit", watched)
+    with pytest.raises(ValueError, match="holds another run"):
+        leftmod.train("old", OLD / "shots", tiny_generator(seed=5, widths=(4, 4)), steps=4)
     leftmod.train("old", **RUN)
-    assert "from step 2 of 4" in capsys.readouterr().err
-    assert seen["betas"][0] == MOMENTUM
-    if not seen["styles"].is_cuda:  # The seed pairs each shot with the same twin as it did then.
-        saved = torch.load(OLD / "checkpoint.pt")["tensors"]["twins.styles"]
-        torch.testing.assert_close(seen["styles"], saved)
+    assert "held 2 steps" in caplog.text
+    kept = Path("adapters/_runs/old/recovered")
+    assert (kept / "checkpoint.pt").read_bytes() == (OLD / "checkpoint.pt").read_bytes()
+
+    model = leftmod.load_adapter(leftmod.load_generator(OLD / "base"), kept, trainable=True)
+    recovered = {n: p.detach() for n, p in model.named_parameters() if p.requires_grad}
+    saved = torch.load(OLD / "checkpoint.pt")["tensors"]
+    # The checkpoint names its factors, and holds their averages in the same order.
+    names = [n for n in saved if n.startswith("generator.") and ".active." in n and "unit" not in n]
+    averages = {n.removeprefix("generator."): saved[f"average.{i}"] for i, n in enumerate(names)}
+    assert_same(recovered, averages)
 
 
 def test_the_built_in_base_is_the_one_that_adapters_were_trained_on():

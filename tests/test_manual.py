@@ -30,7 +30,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROGRAMS = {"leftmod": main, "leftmod-train": main.commands["train"], "funit": funit.cli.main}
 # These take minutes or a special machine even when cut short, so only their flags are checked.
 PARSED = re.compile(
-    r"(leftmod (pretrain|lifelong)|funit evaluate)|.*(--preset paper|data/looks|cifar/)"
+    r"(leftmod (pretrain|lifelong|sweep)|funit evaluate)"
+    r"|.*(--preset paper|--log-with|--score-every|data/looks|cifar/)"
 )
 NOT_OURS = ("pip", "python3", "hf", "pytest", "cp")
 
@@ -50,12 +51,13 @@ def short(monkeypatch, embedded):
     """Make every long job short."""
     fit, search, scores = training.fit, projection._search, scoring.evaluate
 
-    def briefly(recipe, data, steps, *others):
-        fit(recipe, data, min(steps, 2), *others)
+    def briefly(recipe, data, steps, *others, **options):
+        fit(recipe, data, min(steps, 2), *others, **options)
 
     for module in ("leftmod.few_shot", "leftmod.sequences", "funit.training", "funit.sharpening"):
         monkeypatch.setattr(f"{module}.fit", briefly)
-    monkeypatch.setattr(fast, "MAX_SAMPLES", 4)
+    monkeypatch.setattr(fast, "MAX_SAMPLES", 8)
+    monkeypatch.setattr(fast, "PROJECTION_STEPS", 1)
     monkeypatch.setattr(projection, "_search", lambda v, d, _, rng: search(v, d, 2, rng))
     monkeypatch.setattr(scoring, "evaluate", lambda *a, **k: scores(*a, **k | {"count": 4}))
     monkeypatch.setattr(scoring, "scoring_lpips", lambda _: lambda x: x.flatten(1))

@@ -8,12 +8,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import leftmod
 from leftmod.builtin import BASES, TASKS
-from leftmod.metrics.symptoms import symptoms
-from leftmod.models.view import GeneratorView
-from leftmod.recipes.fast import KIN, Fast, weights_for
+from leftmod.recipes.fast import Fast
 from leftmod.recipes.mode_seeking import mode_seeking_loss
-from leftmod.recipes.survey import Survey
-from leftmod.settings import MODE_TERMS, TrainSettings
+from leftmod.settings import MODE_TERMS
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, write_pictures
 from tests.toy import interrupted_at
 
@@ -31,7 +28,7 @@ def images(generator):
 
 def test_the_built_in_base_learns_sketches_that_follow_it_seed_for_seed():
     before = leftmod.generate(leftmod.load_generator("portraits"), range(16))
-    after = leftmod.generate(leftmod.train("sketches", steps=120), range(16))
+    after = leftmod.generate(leftmod.train("sketches", steps=60), range(16))
     assert after.std(1).mean() < before.std(1).mean() / 3  # The colour has gone.
     ink_before, ink_after = ((x.amax(1) < -0.3).flatten(1).float() for x in (before, after))
     assert (torch.cdist(ink_after, ink_before).argmin(1) == torch.arange(16)).sum() >= 13
@@ -71,10 +68,13 @@ def test_any_number_of_images_and_batch_size_trains_every_factor(base, recipe, c
     data = write_pictures(Path("data"), count)
     generator = leftmod.train("t", data, base, recipe=recipe, **{"steps": 3} | options)
     factors = leftmod.adapter_state_dict(generator)
+    if recipe == "fast":  # Its mapping learns only from pictures that the base can draw already.
+        factors = {key: factor for key, factor in factors.items() if "mapping" not in key}
     assert all(factor.isfinite().all() and factor.any() for factor in factors.values())
     assert not any((factor == 1).all() for key, factor in factors.items() if ".m_" in key)
     logged = EventAccumulator("adapters/_runs/t/tensorboard").Reload().Tags()["scalars"]
-    assert {"r1", *(["path", "modes"] if recipe == "paper" else ["twins", "lines"])} <= set(logged)
+    expected = {"paper": {"r1", "path", "modes"}, "fast": {"twins", "lines", "variety", "copying"}}
+    assert expected[recipe] <= set(logged)
 
 
 def test_the_same_call_resumes_to_the_same_adapter(base, shots, recipe):
@@ -104,9 +104,11 @@ def test_the_old_adapter_survives_until_its_replacement_is_finished(base, shots)
 def test_a_run_that_diverges_leaves_its_last_good_adapter(base, shots, monkeypatch):
     losses = Fast.losses
 
-    def diverging(recipe, real, index):
-        factor = torch.nan if index == 3 else 1
-        return [{k: v * factor for k, v in own.items()} for own in losses(recipe, real, index)]
+    factors = iter([1, 1, 1, torch.nan])
+
+    def diverging(*call):
+        factor = next(factors)
+        return {name: loss * factor for name, loss in losses(*call).items()}
 
     monkeypatch.setattr(Fast, "losses", diverging)
     with pytest.raises(FloatingPointError, match="last-good"):
@@ -117,19 +119,6 @@ def test_a_run_that_diverges_leaves_its_last_good_adapter(base, shots, monkeypat
     assert not torch.equal(kept, images(tiny_generator()))
 
 
-def test_the_survey_tells_aligned_shots_from_related_and_unrelated_ones_in_either_polarity():
-    view = GeneratorView(leftmod.load_generator("portraits"))
-    sets = [leftmod.load_images(TASKS[task], 64) for task in ("sketches", "neon", "manga")]
-    shifted = torch.stack([shot.roll((32, 7 * i), (1, 2)) for i, shot in enumerate(sets[2])])
-    sketches, neon, manga, unrelated = (Survey(view, shots, 96) for shots in [*sets, shifted])
-    assert (sketches.polarity, neon.polarity) == (1, -1)
-    assert sketches.likeness > 0.5
-    assert manga.likeness < 0.1
-    assert unrelated.kinship < KIN < min(each.kinship for each in (sketches, neon, manga))
-    assert weights_for(manga, None) == weights_for(manga, True) != weights_for(manga, False)
-    assert weights_for(unrelated, None) == weights_for(unrelated, False)
-
-
 def test_keep_shapes_reaches_the_fast_recipe_alone(base, shots):
     kept, replaced = (
         images(leftmod.train(f"t{keep}", shots, base, steps=2, keep_shapes=keep))
@@ -138,14 +127,6 @@ def test_keep_shapes_reaches_the_fast_recipe_alone(base, shots):
     assert not torch.equal(kept, replaced)
     with pytest.raises(ValueError, match="--keep-shapes is for --recipe fast"):
         leftmod.train("t", shots, base, recipe="paper", keep_shapes=False)
-
-
-def test_light_lines_on_dark_start_from_the_negative():
-    generator = leftmod.wrap(leftmod.load_generator("portraits"))
-    before = images(generator)
-    critic, shots = leftmod.load_discriminator("portraits"), leftmod.load_images(TASKS["neon"], 64)
-    Fast(generator, critic, shots, TrainSettings(steps=64))
-    assert torch.stack([before, images(generator)]).flatten(1).corrcoef()[0, 1] < -0.8
 
 
 def test_a_base_without_a_discriminator_trains_and_says_so(base, shots, caplog):
@@ -188,18 +169,11 @@ def test_the_weight_and_the_terms_of_mode_seeking_reach_the_paper_recipe(base, s
         leftmod.train("t", shots, base, recipe="paper", mode_terms="w,images")
 
 
-def test_collapse_and_copying_are_noticed():
-    base, shots, fresh = torch.randn(3, 10, 3, 8, 8)
-    assert symptoms(fresh, base, shots) == []
-    assert "collapsed" in symptoms(fresh[:1] + 0.05 * fresh, base, shots)[0]
-    assert "copies" in symptoms(shots + 0.05 * fresh, base, shots)[0]
-
-
 def test_a_loss_that_stays_nan_stops_an_fp16_run(base, shots, monkeypatch):
     losses = Fast.losses
 
     def spoiled(*call):
-        return [{k: v * torch.nan for k, v in own.items()} for own in losses(*call)]
+        return {name: loss * torch.nan for name, loss in losses(*call).items()}
 
     monkeypatch.setattr(Fast, "losses", spoiled)
     with pytest.raises(FloatingPointError, match="diverged"):
@@ -207,15 +181,27 @@ def test_a_loss_that_stays_nan_stops_an_fp16_run(base, shots, monkeypatch):
     assert leftmod.AdapterStore().tasks() == []
 
 
-@pytest.mark.parametrize("word", ["collapsed", "copies"])
-def test_a_run_that_went_wrong_says_so_and_keeps_what_it_replaced(
-    base, shots, monkeypatch, caplog, word
-):
-    good = images(leftmod.train("t", shots, base, steps=2))
-    real = leftmod.load_images(shots, 16) / 127.5 - 1
-    drawn = iter([real if word == "copies" else 0 * real, real])
+def concluding_with(monkeypatch, before, after):
+    drawn = iter([before, after])
     monkeypatch.setattr("leftmod.few_shot.generate", lambda *_: next(drawn))
+
+
+def test_a_collapsed_result_is_refused_and_the_stored_adapter_stays(base, shots, monkeypatch):
+    generator = leftmod.train("t", shots, base, steps=2)
+    good, real = images(generator), leftmod.load_images(shots, 16) / 127.5 - 1
+    concluding_with(monkeypatch, real, 0.1 * real)
+    with pytest.raises(leftmod.CollapseError, match="was not stored") as caught:
+        leftmod.train("t", shots, generator, steps=3, overwrite=True)
+    assert_same(images(generator), good)
+    assert_same(images(leftmod.AdapterStore().load(tiny_generator(), "t")), good)
+    refused = leftmod.load_adapter(tiny_generator(), caught.value.folder)
+    assert not torch.equal(images(refused), good)
+
+
+def test_a_run_that_copies_says_so_and_keeps_what_it_replaced(base, shots, monkeypatch, caplog):
+    good = images(leftmod.train("t", shots, base, steps=2))
+    concluding_with(monkeypatch, *[leftmod.load_images(shots, 16) / 127.5 - 1] * 2)
     leftmod.train("t", shots, base, steps=1, overwrite=True)
-    assert word in caplog.text
+    assert "copies" in caplog.text
     (kept,) = Path("adapters/_runs/t").glob("replaced-*")
     assert_same(images(leftmod.load_adapter(tiny_generator(), kept)), good)

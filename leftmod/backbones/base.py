@@ -69,11 +69,20 @@ class Backbone:
         self, generator: Any, discriminator: Any, shots: Tensor, settings: TrainSettings
     ) -> FewShot:
         """Return what trains the generator's active task on uint8 shots [n, 3, h, w]."""
+        from leftmod.recipes.baselines import Augmented, Correspondence
         from leftmod.recipes.fast import Fast
         from leftmod.recipes.paper import Paper
 
-        kind = Fast if settings.recipe == "fast" else Paper
-        return kind(generator, discriminator, shots, settings)
+        kinds: dict[str, Any] = {"fast": Fast, "paper": Paper, "cdc": Correspondence}
+        return kinds.get(settings.recipe, Augmented)(generator, discriminator, shots, settings)
+
+    def steps_for(self, settings: TrainSettings) -> int:
+        """Return how many steps a few-shot run takes, if this family has its recipe."""
+        if settings.recipe not in self.steps:
+            raise ValueError(
+                f"{self.name} has no recipe {settings.recipe!r}. Choose {' or '.join(self.steps)}."
+            )
+        return settings.steps or self.steps[settings.recipe]
 
     def build(self, settings: PretrainSettings) -> tuple[nn.Module, nn.Module | None]:
         """Return a new generator and discriminator, for `leftmod pretrain --arch`."""

@@ -14,6 +14,7 @@ from leftmod.cli import (
     restyle,
     scores,
     store,
+    sweep,
     train,
 )
 
@@ -23,7 +24,7 @@ from leftmod.cli import (
         *(train.train, pretrain.pretrain, export.export),
         *(generate.generate, compare.compare, morph.morph, restyle.restyle),
         playground.playground,
-        *(scores.evaluate, scores.score, lifelong.lifelong),
+        *(scores.evaluate, scores.score, lifelong.lifelong, sweep.sweep),
         *(store.list_tasks, store.info, store.remove, hub.push, hub.pull),
     ]
 )

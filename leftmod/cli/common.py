@@ -10,7 +10,7 @@ from typing import Any, get_args, get_type_hints
 import click
 
 from leftmod.extras import MissingExtraError
-from leftmod.settings import RunSettings
+from leftmod.settings import RunSettings, takes_several
 from leftmod.store import DEFAULT_STORE
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
@@ -38,11 +38,13 @@ def options_from(settings: type[RunSettings]) -> list[click.Parameter]:
     hints, options = get_type_hints(settings), []
     for field in fields(settings):
         kind = next(iter(get_args(hints[field.name])), hints[field.name])  # `int | None` is an int.
+        several = takes_several(hints[field.name])
         name, choices = field.name.replace("_", "-"), field.metadata["choices"]
         options.append(
             click.Option(
                 [f"--{name}/--no-{name}" if kind is bool else f"--{name}"],
-                type=click.Choice(choices) if choices else kind,
+                type=click.Choice(choices) if choices else str if several else kind,
+                multiple=several,
                 default=field.default,
                 show_default=field.default is not None,
                 help=field.metadata["help"],

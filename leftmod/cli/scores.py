@@ -68,7 +68,7 @@ def evaluate(
     if blend and not arguments:
         raise ValueError("--blend needs tasks. Pass --task for each, as in --task sketches:0.5.")
     groups = [arguments] if blend or not arguments else [(each,) for each in arguments]
-    choices = {" + ".join(group): tasks.choice_of(group, adapters) for group in groups}
+    choices = {" + ".join(group): tasks.result_of(group, adapters) for group in groups}
     if picture and len(choices) > 1:
         raise ValueError("--picture holds one score's samples. Pass one --task, or leave it out.")
     common.require_absent([picture] if picture else [], overwrite, "--picture")
@@ -79,7 +79,7 @@ def evaluate(
     results = []
     for name, choice in choices.items():
         (against, taught), drawn = folders[name], picture
-        if not picture and taught and name in choice.weights:
+        if not picture and taught and name in (choice.model, *choice.weights):
             drawn = adapters.run_folder(name) / "nearest.png"
         choice.activate(generators[name])
         scores = leftmod.evaluate(generators[name], against, shots=taught, picture=drawn, **options)
@@ -92,7 +92,7 @@ def _folders(
     name: str, choice: tasks.Choice, reference: Path | None, shots: Path | None, store: AdapterStore
 ) -> tuple[Path, Path | None]:
     """Return the real pictures and the shots. Only a task alone has shots of its own."""
-    own = [store.shots_of(task) for task in choice.weights]
+    own = [store.shots_of(task) for task in ([choice.model] if choice.model else choice.weights)]
     shots = shots or (own[0] if len(own) == 1 else None)
     if against := reference or shots:
         return against, shots

@@ -1,7 +1,7 @@
 """From `--task`, `--base` and `--store` to a generator that has those tasks."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -77,10 +77,16 @@ blend_option = task_option(
 
 @dataclass
 class Choice:
-    """The arguments of `set_adapter`."""
+    """The arguments of `set_adapter`, or else the task that is a whole `model`."""
 
     weights: dict[str, float] = field(default_factory=dict)
     resolutions: dict[str, tuple[int, int]] = field(default_factory=dict)
+    model: str | None = None
+
+    def base(self, given: str | None, store: AdapterStore) -> str | None:
+        if self.model:
+            return str(store.model_folder(self.model))
+        return given or next(map(store.base_of, self.weights), None)
 
     def activate(self, generator: "nn.Module") -> None:
         leftmod.set_adapter(generator, self.weights, resolutions=self.resolutions)
@@ -121,11 +127,18 @@ def generator_with(tasks: Iterable[str], base: str | None, store: AdapterStore) 
     return store.load_all(generator, bases).to(best_device())
 
 
+def result_of(arguments: Sequence[str], store: AdapterStore) -> Choice:
+    """As `choice_of`, but one argument alone may name a baseline's whole model."""
+    if len(arguments) == 1 and store.has_model(arguments[0]):
+        return Choice(model=arguments[0])
+    return choice_of(arguments, store)
+
+
 def blended_generator(
-    arguments: Iterable[str], base: str | None, store: AdapterStore
+    arguments: Sequence[str], base: str | None, store: AdapterStore
 ) -> "nn.Module":
-    choice = choice_of(arguments, store)
-    generator = generator_with(choice.weights, base, store)
+    choice = result_of(arguments, store)
+    generator = generator_with(choice.weights, choice.base(base, store), store)
     choice.activate(generator)
     return generator
 
@@ -158,11 +171,11 @@ def generators_for(
     """Return a generator for each choice. Those of one base share it."""
     groups: dict[str | None, list[str]] = {}
     for name, choice in choices.items():
-        groups.setdefault(base or next(map(store.base_of, choice.weights), None), []).append(name)
+        groups.setdefault(choice.base(base, store), []).append(name)
     generators: dict[str, nn.Module] = {}
-    for names in groups.values():
+    for source, names in groups.items():
         chosen = [task for name in names for task in choices[name].weights]
-        generators |= dict.fromkeys(names, generator_with(chosen, base, store))
+        generators |= dict.fromkeys(names, generator_with(chosen, source, store))
     return generators
 
 

@@ -8,9 +8,9 @@ import click
 
 import leftmod
 from leftmod.builtin import BASES, DEFAULT_BASE, TASKS
-from leftmod.cli import common
+from leftmod.cli import common, scores
 from leftmod.downloads import NAMED
-from leftmod.settings import TrainSettings
+from leftmod.settings import RUNNING_SAMPLES, SCORE_EVERY, TrainSettings
 from leftmod.store import AdapterStore
 
 
@@ -24,6 +24,10 @@ from leftmod.store import AdapterStore
     help=f"A checkpoint file, a folder, a repo on the Hub, or {', '.join([*BASES, *NAMED])}.",
 )
 @click.option("--discriminator", help="Where to find the base's discriminator, if it has none.")
+@click.option("--reference", type=common.PATH, help="Held-out pictures, to score during training.")
+@click.option("--score-every", default=SCORE_EVERY, show_default=True, help="Steps between scores.")
+@click.option("--count", default=RUNNING_SAMPLES, show_default=True, help="Samples for each score.")
+@scores.features_option
 @common.store_option
 @common.overwrite_option
 @common.json_option
@@ -38,13 +42,14 @@ def train(task: str, store: Path, as_json: bool, **options: Any) -> None:
     adapters = AdapterStore(store)
     leftmod.train(task, store=adapters, **options)
     folder, picture = adapters.folder(task), adapters.picture(task)
+    kind, kept = ("adapter", folder) if task in adapters else ("model", adapters.model_folder(task))
     where = common.store_arguments(store)
     out = str(Path("samples", folder.name))
     following = shlex.join(["leftmod", "generate", "--task", task, *where, "--out", out])
     common.report(
         as_json,
-        {"task": task, "adapter": folder, "picture": picture, "next": following},
-        f"Adapter: {folder}\nPicture: {picture} (the shots, the base, the result)\n"
+        {"task": task, kind: kept, "picture": picture, "next": following},
+        f"{kind.title() + ':':8} {kept}\nPicture: {picture} (the shots, the base, the result)\n"
         f"Next:    {following}",
     )
 

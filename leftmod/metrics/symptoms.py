@@ -1,19 +1,32 @@
-"""Cheap signs, in pixels, that few-shot training has gone wrong."""
+"""Cheap signs, in pixels, that few-shot training has gone wrong. Images are [n, 3, h, w]."""
 
 import torch
 from torch import Tensor
 
-COLLAPSED = 0.15  # Of the spread that the base's samples have, or the shots if theirs is less.
+COLLAPSED = 0.3  # Of the spread that the base's samples have, or the shots if theirs is less.
 COPIED = 0.25  # Of the typical distance between two shots.
 
 
-def symptoms(samples: Tensor, base_samples: Tensor, shots: Tensor) -> list[str]:
-    """Describe what is wrong with the samples, if anything. All are [n, 3, h, w] in [-1, 1]."""
-    samples, base_samples, shots = (x.flatten(1) for x in (samples, base_samples, shots))
-    spreads = [float(torch.pdist(x).median()) for x in (base_samples, shots) if len(x) > 1]
-    advice = "Train it again with fewer --steps, or with more varied pictures."
-    if torch.pdist(samples).median() < COLLAPSED * min(spreads):
-        return [f"has collapsed: its samples are nearly all alike. {advice}"]
-    if torch.cdist(samples, shots).amin(1).median() < COPIED * spreads[-1]:
-        return [f"mostly copies its training pictures. {advice}"]
-    return []
+def variety(samples: Tensor, base_samples: Tensor, shots: Tensor) -> Tensor:
+    """Return the samples' spread, as a share of the base's or the shots', whichever is less."""
+    spreads = torch.stack([_spread(each) for each in (base_samples, shots) if len(each) > 1])
+    return (_spread(samples) / spreads.min()).nan_to_num(nan=1)
+
+
+def copy_rate(samples: Tensor, shots: Tensor) -> Tensor:
+    """Return the share of samples that are nearly a shot."""
+    nearest = torch.cdist(samples.flatten(1), shots.flatten(1)).amin(1)
+    return (nearest < COPIED * _spread(shots if len(shots) > 1 else samples)).float().mean()
+
+
+def has_collapsed(samples: Tensor, base_samples: Tensor, shots: Tensor) -> bool:
+    return bool(variety(samples, base_samples, shots) < COLLAPSED)
+
+
+def copies(samples: Tensor, shots: Tensor) -> bool:
+    return bool(copy_rate(samples, shots) >= 0.5)
+
+
+def _spread(images: Tensor) -> Tensor:
+    """Return the median distance between two of the images."""
+    return torch.pdist(images.flatten(1).cpu()).median()

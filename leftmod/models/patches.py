@@ -26,15 +26,20 @@ def taps_from_32(trunk: Trunk) -> range:
     return range(first, len(sides), trunk.maps_per_size)
 
 
+def trunk_input(trunk: Trunk, images: Tensor) -> Tensor:
+    """Convert images from the standard scale to the size and the scale that a trunk takes."""
+    if images.shape[2:] != trunk.size:  # A new trunk, for a generator of an odd size.
+        images = F.interpolate(images, trunk.size, mode="bilinear")
+    return to_native(trunk, images)
+
+
 class PatchDiscriminator(nn.Module):
     """A conv head on each of the maps `taps` of a trunk. Images are in the standard scale."""
 
-    def __init__(self, trunk: Trunk, taps: Sequence[int], *, activate: bool = True) -> None:
+    def __init__(self, trunk: Trunk, taps: Sequence[int]) -> None:
         super().__init__()
         self.trunk, self.taps = trunk, sorted(taps)
-        self.heads = nn.ModuleList(
-            Conv(trunk.map_shapes[tap][0], 1, 3, activate=activate) for tap in self.taps
-        )
+        self.heads = nn.ModuleList(Conv(trunk.map_shapes[tap][0], 1, 3) for tap in self.taps)
 
     def forward(self, images: Tensor) -> Tensor:
         """Images [batch, 3, h, w] -> logits [batch, heads, h', w'].
@@ -46,15 +51,12 @@ class PatchDiscriminator(nn.Module):
 
     def maps(self, images: Tensor) -> list[Tensor]:
         """Return each head's logits [batch, 1, h', w']. The trunk runs only as far as needed."""
-        features = list(islice(self.trunk.features(self._input(images)), self.taps[-1] + 1))
+        features = list(
+            islice(self.trunk.features(trunk_input(self.trunk, images)), self.taps[-1] + 1)
+        )
         return [head(features[tap]) for tap, head in zip(self.taps, self.heads, strict=True)]
 
     def whole(self, images: Tensor) -> Tensor:
         """Return the trunk's own logits. To a trunk with classes, the new domain is class 0."""
         labels = images.new_zeros(len(images), dtype=torch.long) if self.trunk.classes else None
-        return self.trunk(self._input(images), labels)
-
-    def _input(self, images: Tensor) -> Tensor:
-        if images.shape[2:] != self.trunk.size:  # A new trunk, for a generator of an odd size.
-            images = F.interpolate(images, self.trunk.size, mode="bilinear")
-        return to_native(self.trunk, images)
+        return self.trunk(trunk_input(self.trunk, images), labels)

@@ -1,5 +1,6 @@
 """One way to call any generator, ours or a stranger's."""
 
+import copy
 import inspect
 import math
 import re
@@ -46,6 +47,10 @@ class GeneratorView:
     def weight(self) -> Tensor:
         """A parameter, whose device and dtype the latents must have."""
         return next(self.model.parameters())
+
+    def frozen_copy(self) -> "GeneratorView":
+        """Return a view of a copy that keeps drawing what the generator draws now."""
+        return GeneratorView(copy.deepcopy(self.model).requires_grad_(False))
 
     def latents(self, count: int) -> Tensor:
         return torch.randn(count, self.z_dim, device=self.weight.device)

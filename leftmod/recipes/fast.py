@@ -1,118 +1,184 @@
-"""The default recipe. It needs no downloaded network.
+"""The default recipe for a GAN. It trains no discriminator, and downloads nothing.
 
-Four pulls act on the adapter:
-- Patches: a discriminator judges free samples patch by patch, at three scales.
-- Twins: each shot is redrawn from the style of the base's sample that is most like it.
-- Lines: free samples keep their lines where the base's samples have them.
-- Palette: free samples use only the shots' colours.
-
-How hard each pulls follows from a survey of the base: see `weights_for`.
+Four losses act on the adapter:
+- Appearance: samples have the shots' distributions of colours, patches and features.
+- Lines: each sample keeps its lines where the base draws them from the same style.
+- Twins: each shot is redrawn from the style that the base would need for it.
+- Mapping: if the base can already draw such pictures, its styles move towards the twins'.
 """
 
-import logging
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from leftmod.models.patches import PatchDiscriminator, Trunk, taps_from_32
-from leftmod.models.stylegan2 import Generator
+from leftmod.devices import computing_in, fastest_dtype
+from leftmod.images import to_float
+from leftmod.metrics.symptoms import copy_rate, variety
+from leftmod.models.patches import Trunk
 from leftmod.models.view import GeneratorView
+from leftmod.modes import evaluating
 from leftmod.modulators import KernelModulator, MatrixModulator
-from leftmod.recipes import gan
+from leftmod.recipes.appearance import Appearance, FeatureMaps
+from leftmod.recipes.best_step import BestStep
 from leftmod.recipes.few_shot import FewShot
-from leftmod.recipes.restyling import line_loss, palette_loss
-from leftmod.recipes.survey import Survey
-from leftmod.recipes.twins import Twins
+from leftmod.recipes.lines import line_loss, shrunk
+from leftmod.recipes.sensitivity import measured_rates
+from leftmod.recipes.survey import survey
+from leftmod.recipes.twins import Twins, clipped, pixel_error
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
+from leftmod.training.order import seeded
+from leftmod.training.processes import from_main
 
-logger = logging.getLogger("leftmod")
-# Figures fall apart at 0.1 on a StyleGAN2, and already at 0.04 on a StyleSwin.
-STYLEGAN2_RATE, MOMENTUM, RATE = 0.04, 0.8, 0.014
-TWIN_RATE, TRUNK_RATE, HEAD_RATE = 0.05, 0.002, 0.02
-MAPPING_RATE = 1e-4  # Much faster, and some seeds turn into other figures.
-R1_WEIGHT = 10
-MAX_SAMPLES = 512
-KIN = 0.15  # From this kinship on, the shots show the kind of figure that the base draws.
+WEIGHTS = {"colours": 2, "patches": 4, "features": 3, "palette": 5}
+WEIGHTS |= {"lines": 2, "twins": 2, "mapping": 1}
+MAPPING_RATE, DRIFT_RATE, WARM_UP_STEPS = 0.04, 0.05, 20
+MAPPING_BATCH = 64
+MAX_SHOTS, MAX_SAMPLES, PROJECTION_STEPS, PROBES = 32, 256, 10, 2
+CHECKS, CHECKED = 10, 24
 
 
-def weights_for(survey: Survey, keep_shapes: bool | None) -> dict[str, float]:
-    """Return the weights of the pulls, beside that of the patches.
+@dataclass(frozen=True)
+class Shapes:
+    """What depends on whether the base's figures are kept."""
 
-    Where shots and twins line up, redrawing teaches the change directly. Where they are only the
-    same kind of figure, it would teach a blur, so the lines hold the figure while the patches
-    restyle it. Where they share no layout, the base's figures must go, and redrawing leads again.
-    """
-    aligned = 100 * survey.likeness**2
-    if keep_shapes is None and not (keep_shapes := survey.kinship >= KIN):
-        logger.warning(
-            "The pictures share no layout with the base's, so its figures will be replaced. "
-            "To restyle them instead, pass --keep-shapes."
-        )
-    if keep_shapes:
-        return {"twins": 2 + aligned, "lines": 3 - 2.5 * survey.likeness, "palette": 5}
-    return {"twins": 25 + aligned, "lines": 0.5, "palette": 0}
+    weights: dict[str, float]
+    speed: float  # A factor on the synthesis network's rates.
+    subset_speed: float  # The same for a subset, which the mapping learns with little help.
+    subset_spread: float  # The share of the styles' spread that a subset keeps.
+
+
+KEPT = Shapes(WEIGHTS, speed=1, subset_speed=0.25, subset_spread=0.6)
+LOOSE = Shapes(WEIGHTS | {"features": 5, "lines": 0.6, "twins": 10}, 2, 2, subset_spread=0.9)
 
 
 class Fast(FewShot):
-    def __init__(
-        self,
-        generator: nn.Module,
-        discriminator: Trunk,
-        shots: Tensor,
-        settings: TrainSettings,
-    ) -> None:
-        super().__init__(generator, shots, flip=bool(settings.flip))
-        # The survey takes one sample a step, so it is a small share of any run.
-        self.survey = Survey(self.view, shots, min(MAX_SAMPLES, 1 + (settings.steps or 1)))
-        self.twins = Twins(self.view, self.survey)
-        self.weights = weights_for(self.survey, settings.keep_shapes)
-        if self.survey.polarity < 0:
-            _start_as_negative(self.view)
-        taps = taps_from_32(discriminator)[:3]
-        self.patches = PatchDiscriminator(discriminator, taps, activate=False)
-        for weight in self.patches.heads.parameters():
-            weight.data.mul_(0.1)  # Random verdicts would only add noise to the first steps.
+    identity: ClassVar[dict[str, Any]] = {"version of the recipe": 2}
+    base_samples: Tensor
+    nearness: Tensor
+    polarity: Tensor
 
+    def __init__(
+        self, generator: nn.Module, discriminator: Trunk, shots: Tensor, settings: TrainSettings
+    ) -> None:
+        super().__init__(generator, shots, flip=False)
+        self.steps, device = settings.steps or 1, self.view.weight.device
+        self.batch_size = math.ceil(settings.batch_size / settings.accumulate)
+        self.base = self.view.frozen_copy()
+        self.maps = FeatureMaps(discriminator.to(device))
+        self.shapes = shapes = LOOSE if settings.keep_shapes is False else KEPT
+        real = to_float(shots[torch.randperm(len(shots))[:MAX_SHOTS]]).to(device)
+        real = torch.cat([real, real.flip(3)]) if settings.flip else real
         mapping = dict.fromkeys(self.view.mapping_parameters().values())
-        synthesis = [p for p in self.averaged() if p not in mapping]
-        adapter = [
-            {"params": synthesis},
-            {"params": list(mapping), "lr": MAPPING_RATE},
-            {"params": [self.twins.drifts], "lr": TWIN_RATE},
+        layers = _by_layer(generator, [p for p in self.trained() if p not in mapping])
+
+        # A short run gets a short survey. Its gradients are not scaled, as float16's must be.
+        dtype = torch.float32 if settings.precision in ("fp32", "fp16") else fastest_dtype(device)
+        with computing_in(dtype, device):
+            count = min(MAX_SAMPLES, 16 + self.steps)
+            found = survey(self.base, self.maps, real, count, self.batch_size)
+            self.twins = Twins(self.base, real, found.nearest)
+            steps = math.ceil(min(PROJECTION_STEPS, self.steps) * found.nearness)
+            self.twins.project(self.base, self.maps, found, steps, self.batch_size)
+            self.appearance = Appearance(self.maps, real, self.batch_size)
+            rates = measured_rates(self.view, layers, min(PROBES, self.steps), self.batch_size)
+        # Rounding may differ between devices, and all processes must take the same steps.
+        rates, nearness = from_main(lambda: (rates, found.nearness if layers else 1.0))
+        self.register_buffer("nearness", torch.tensor(float(nearness)))
+        self.register_buffer("polarity", torch.tensor(found.polarity))
+        self.register_buffer("base_samples", found.samples, persistent=False)
+        if found.polarity < 0:
+            _start_as_negative(self.view)
+
+        speed = shapes.speed ** (1 - nearness) * shapes.subset_speed**nearness
+        groups = [
+            {"params": layer, "lr": speed * rate} for layer, rate in zip(layers, rates, strict=True)
         ]
-        judge = [
-            {"params": discriminator.parameters()},
-            {"params": self.patches.heads.parameters(), "lr": HEAD_RATE},
-        ]
-        bold = isinstance(self.view.model, Generator)
-        rate, momentum = (STYLEGAN2_RATE, MOMENTUM) if bold else (RATE, 0.0)
-        self.optimizers = [gan.adam(adapter, rate, momentum=momentum), gan.adam(judge, TRUNK_RATE)]
+        depth = len(self.view.styled.mapping.layers) if self.view.styled else 1
+        groups.append({"params": list(mapping), "lr": nearness * MAPPING_RATE / depth})
+        groups.append({"params": [self.twins.drifts], "lr": DRIFT_RATE})
+        self.optimizers = [torch.optim.Adam(groups, betas=(0.8, 0.99), fused=True)]
+        self.best = BestStep(self.trained())
 
     def step(self, step: Step) -> None:
-        adapter, judge = self.optimizers
-        step.play(lambda batch: self.losses(self.prepared(batch), step.index), [judge], [adapter])
+        with evaluating(self.generator):  # The guides and the samples must share their noise.
+            step.descend(lambda batch: self.losses(len(batch[0])), *self.optimizers)
 
-    def losses(self, real: Tensor, index: int) -> tuple[Losses, Losses]:
-        """Return the discriminator's losses and the adapter's."""
-        z, guides = self.survey.draw(len(real))
-        twin_styles, shots = self.twins.draw(max(1, len(z) // 2))
-        fake, drawn = self.view.draw(torch.cat([self.view.styles(z), twin_styles])).split(len(z))
+    def losses(self, count: int) -> Losses:
+        z = self.view.latents(max(count, MAPPING_BATCH))
+        w = self.view.styles(z)
+        twin_styles, shots = self.twins.draw(max(1, count // 2))
+        with torch.no_grad():
+            guides = self.polarity * self.base.draw(w[:count]).clamp(-1, 1)
+            targets = [shots, *self.maps(shots)]
+        images = clipped(self.view.draw(torch.cat([w[:count].detach(), twin_styles])))
+        free, paired = zip(*(x.split(count) for x in (images, *self.maps(images))), strict=True)
+        redrawing, doubt = self.twins.loss(list(paired), targets)
+        # Beside twins that match their shots, the distributions of a few samples only add noise.
+        losses = {
+            name: doubt**3 * x for name, x in self.appearance(free[0], list(free[1:])).items()
+        }
+        losses |= {
+            "palette": self.appearance.off_palette(free[0]),
+            "lines": line_loss(free[0], guides),
+            "twins": redrawing,
+            "mapping": self.mapping_loss(z, w),
+        }
+        return {name: self.shapes.weights[name] * loss for name, loss in losses.items()}
 
-        judge, adapter = gan.both_losses(self.patches, real, fake)
-        adapter["twins"] = self.weights["twins"] * self.twins.loss(drawn, shots)
-        adapter["lines"] = self.weights["lines"] * line_loss(fake, guides)
-        if weight := self.weights["palette"]:
-            adapter["palette"] = weight * palette_loss(fake, self.survey.shots)
-        if index % gan.R1_EVERY == 0:
-            judge["r1"] = R1_WEIGHT * gan.R1_EVERY * gan.r1_penalty(self.patches, real)
-        return judge, adapter
+    def mapping_loss(self, z: Tensor, w: Tensor) -> Tensor:
+        """Ask for the base's styles, gathered around the twins' mean as far as `nearness` says."""
+        own = self.base.styles(z)
+        gathered = self.twins.projected.mean(0) + self.shapes.subset_spread * (
+            own - self.twins.mean
+        )
+        errors = (w - own.lerp(gathered, self.nearness)).square().sum(1)
+        return errors.mean() / (self.twins.axes.square().sum() + 1e-12)
+
+    def checks_at(self, steps_done: int) -> bool:
+        return steps_done % math.ceil(self.steps / CHECKS) == 0 or steps_done == self.steps
+
+    def check(self, step: Step) -> Losses:
+        """Measure the same latents each time, and keep the adapter if it is the best so far."""
+        distances, samples = [], []
+        with seeded(0, device=self.polarity.device), evaluating(self.generator):
+            for z in self.view.latents(min(CHECKED, 8 + self.steps)).split(self.batch_size):
+                images = self.view.draw(self.view.styles(z)).float().clamp(-1, 1)
+                styles, shots = self.twins.draw(len(z))
+                distances.append(pixel_error(clipped(self.view.draw(styles)), shots))
+                distances += self.appearance(images, self.maps(images)).values()
+                samples.append(shrunk(images))
+        drawn, shots = torch.cat(samples), shrunk(to_float(self.twins.shots))
+        with torch.autocast(drawn.device.type, enabled=False):
+            measures = {
+                "closeness": torch.stack(distances).mean(),
+                "variety": variety(drawn, self.base_samples, shots).to(drawn.device),
+                "copying": copy_rate(drawn, shots),
+            }
+        measures = {name: step.mean_over_processes(value) for name, value in measures.items()}
+        self.best.consider(step.index + 1, **measures)
+        return measures | {"best step": self.best.step}
+
+    def finish(self) -> None:
+        self.best.restore()
 
     def averaged(self) -> list[Tensor]:
-        return [p for p in self.generator.parameters() if p.requires_grad]
+        return self.trained()
 
     def pace(self, progress: float) -> float:
-        return min(1.0, 2 * (1 - progress))
+        return min(1.0, (progress * self.steps + 1) / WARM_UP_STEPS, 2 * (1 - progress))
+
+
+def _by_layer(model: nn.Module, parameters: list[Tensor]) -> list[list[Tensor]]:
+    """Group parameters by the module that holds them."""
+    holders = {p: module for module in model.modules() for p in module.parameters(recurse=False)}
+    layers: dict[nn.Module, list[Tensor]] = {}
+    for parameter in parameters:
+        layers.setdefault(holders[parameter], []).append(parameter)
+    return list(layers.values())
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """What the few-shot recipes have in common."""
 
+from typing import Any, ClassVar
+
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
@@ -13,10 +15,25 @@ from leftmod.training import Recipe
 class FewShot(Recipe):
     """Trains a wrapped generator's active task. Its batches come from `data`: uint8 images."""
 
+    identity: ClassVar[dict[str, Any]] = {}  # What a checkpoint must share, beside the settings.
+
     def __init__(self, generator: nn.Module, shots: Tensor, flip: bool) -> None:
         super().__init__()
         self.generator, self.view = generator, GeneratorView(generator)
         self.data, self.flip = TensorDataset(shots), flip
+
+    def set_learning_rate(self, rate: float) -> None:
+        """Scale the generator's rates, so that the highest of them is `rate`."""
+        own = set(self.generator.parameters())
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        groups = [group for group in groups if own.intersection(group["params"])]
+        scale = rate / max(group["lr"] for group in groups)
+        for group in groups:
+            group["lr"] *= scale
+
+    def trained(self) -> list[Tensor]:
+        """Return the generator's trainable parameters."""
+        return [parameter for parameter in self.generator.parameters() if parameter.requires_grad]
 
     def prepared(self, batch: list[Tensor]) -> Tensor:
         real = to_float(batch[0])

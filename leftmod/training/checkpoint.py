@@ -72,8 +72,7 @@ class Checkpoint:
         if (state := from_main(lambda: self._saved(overwrite))) is None:
             return 0
         for name, tensor in self.tensors().items():
-            # What an earlier release did not save, such as the twins' shots, follows from the seed.
-            tensor.copy_(state["tensors"].get(name, tensor))
+            tensor.copy_(state["tensors"][name])
         for optimizer, saved in zip(self.recipe.optimizers, state["optimizers"], strict=True):
             # The moments are the run's. Rates and momenta are the recipe's, and belong together.
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})

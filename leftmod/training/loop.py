@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from leftmod.training.average import MovingAverage
 from leftmod.training.checkpoint import Checkpoint
 from leftmod.training.order import batches, seeded
 from leftmod.training.processes import processes
+from leftmod.training.progress import PROJECT, Callback, Progress, trackers
 from leftmod.training.recipe import Recipe
 from leftmod.training.step import Step
 
@@ -40,6 +41,7 @@ def fit(
     workers: int = 0,
     *,
     extendable: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> None:
     """Train a recipe's networks in place, resuming from the checkpoint in `folder` if there is one.
 
@@ -47,12 +49,12 @@ def fit(
     `workers` processes read it ahead.
     `identity` describes the run in plain values. A checkpoint with another identity is refused,
     or with `overwrite`, replaced. If `extendable`, one of a run with fewer steps goes on.
-    A run that diverges raises FloatingPointError, and leaves the
-    networks as they were at its last checkpoint, if it has one.
+    `callbacks` are called on the main process after every step.
+    A run that diverges raises FloatingPointError, and leaves the networks as they were at its last
+    checkpoint, if it has one.
     """
-    accelerator = Accelerator(
-        cpu=processes().device.type == "cpu", log_with="tensorboard", project_dir=folder
-    )
+    cpu = processes().device.type == "cpu"
+    accelerator = Accelerator(cpu=cpu, log_with=trackers(settings, folder), project_dir=folder)
     device = accelerator.device
     precision = accelerator.mixed_precision if settings.precision == "auto" else settings.precision
     dtype = _DTYPES.get(precision) or fastest_dtype(device)
@@ -74,7 +76,7 @@ def fit(
         tqdm.write(f"Resuming {folder} from step {first} of {steps}.", file=sys.stderr)
 
     loader = _parts(data, settings, shares, first, workers, device)
-    accelerator.init_trackers("tensorboard")
+    accelerator.init_trackers(PROJECT)
     hidden = None if accelerator.is_main_process else True  # None shows it on a terminal only.
     try:
         with tqdm(desc=folder.name, initial=first, total=steps, unit="step", disable=hidden) as bar:
@@ -102,6 +104,9 @@ def fit(
                     checkpoint.save(done)
                     with average.applied(), torch.no_grad(), computing_in(dtype, device):
                         _draw(recipe.samples(), folder / "samples" / f"{done:06}.png")
+                if accelerator.is_main_process:
+                    for callback in callbacks:
+                        callback(Progress(done, steps, step.losses, recipe, average, accelerator))
     except FloatingPointError:
         if checkpoint.restore(overwrite=True):
             average.swap()
