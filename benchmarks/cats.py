@@ -17,7 +17,8 @@ from PIL import Image
 from torch import nn
 
 import leftmod
-from leftmod.images import find_images, to_picture
+from leftmod.grids import grid
+from leftmod.images import find_images, to_float, to_picture
 from leftmod.settings import DEFAULT_STEPS
 from leftmod.sweeps import COLUMNS, Result, draw_figure, opened, write_tables
 
@@ -44,6 +45,22 @@ def print_race(paper: Result, folder: Path, out: Path) -> None:
         f"{best['step']} and {best['seconds']:.0f} s. A run of {steps} steps of fast gives "
         f"{run['frechet_distance']:.0f} in {run['seconds']:.1f} s."
     )
+
+
+def draw_overview(results: list[Result], folders: list[Path], out: Path) -> None:
+    """Draw the base's samples, and each task's shots above what the default recipe learned."""
+    base = leftmod.generate(leftmod.load_generator(BASE), range(40))
+    grid({"cats, seeds 0 to 39": base}).save(out / "figures" / "base.png")
+    rows = {"the base, seeds 0 to 9": base[:10]}
+    for folder in folders:
+        rows[f"{folder.name}: the ten pictures"] = to_float(
+            leftmod.load_images(folder / "shots", 64)
+        )
+        for each in results:
+            if (each["task"], each["recipe"], each.get("seed")) == (folder.name, "fast", 0):
+                samples = leftmod.generate(opened(BASE, out, each), range(10))
+                rows[f"{folder.name}: the same seeds after leftmod-train"] = samples
+    grid(rows).save(out / "figures" / "tasks.png")
 
 
 @click.command(help=__doc__)
@@ -81,6 +98,7 @@ def main(
     write_tables(results, out, COLUMNS | {"in_subset": "In subset"})
     for folder in folders:
         draw_figure(results, folder.name, leftmod.load_images(folder / "shots", 64), BASE, out)
+    draw_overview(results, folders, out)
     print((out / "results.md").read_text(encoding="utf-8"))
     for each in results:
         if each["recipe"] == "paper":

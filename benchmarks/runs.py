@@ -1,4 +1,4 @@
-"""Training and scoring for the quality benchmarks. A finished run is kept, and not repeated."""
+"""Training and scoring for the supplement's tables. A finished run is kept, and not repeated."""
 
 import json
 import shutil
@@ -40,7 +40,10 @@ class Run:
         if not record.exists():
             shutil.rmtree(self.folder, ignore_errors=True)
             task, start = self.task, time.perf_counter()
-            leftmod.train(task.name, task.shots, task.base, store=self.folder, **self.settings)
+            try:
+                leftmod.train(task.name, task.shots, task.base, store=self.folder, **self.settings)
+            except leftmod.CollapseError as error:  # An ablation that collapses is a result too.
+                shutil.copytree(error.folder, leftmod.AdapterStore(self.folder).folder(task.name))
             write_atomically(record, json.dumps(time.perf_counter() - start).encode())
         return float(json.loads(record.read_bytes()))
 

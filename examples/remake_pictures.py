@@ -65,8 +65,6 @@ def main(folder: str) -> None:
         results[task] = leftmod.generate(generator, SEEDS)
 
     before = {"the base, seeds 0 to 9": base[: len(SEEDS)]}
-    after = {"the same seeds after leftmod-train --task sketches": results["sketches"]}
-    save("sketches", {"the ten training pictures": shots["sketches"]} | before | after)
     for task in TASKS:
         before |= {f"{task}: the shots": shots[task], f"{task}: the result": results[task]}
     save("tasks", before)

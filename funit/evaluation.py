@@ -20,7 +20,7 @@ from funit.translating import class_codes, read_batches, running
 from leftmod.extras import optional
 from leftmod.images import to_float, to_levels
 from leftmod.metrics.distances import frechet_distance
-from leftmod.metrics.features import Features
+from leftmod.metrics.features import Features, in_float32
 from leftmod.metrics.lpips import LPIPS
 from leftmod.plots import require_plotting
 
@@ -31,6 +31,7 @@ SOURCE_PICTURES, TEST_PICTURES, PLOTTED_PICTURES = 100, 1000, 100
 HELD_OUT, LEAST_TAUGHT = 5, 4
 
 
+@in_float32()
 def evaluate(
     translator: Translator,
     data: str | Path,

@@ -13,7 +13,7 @@ from leftmod.limits import MAX_RANK
 MAX_SEED = 2**32 - 1
 FINE_TUNING = ("finetune", "freezed", "cdc")  # These train every weight, and give a whole model.
 BASELINES = (*FINE_TUNING, "styles")
-DEFAULT_STEPS = {"fast": 500, "paper": 3000} | dict.fromkeys(BASELINES, 600)
+DEFAULT_STEPS = {"fast": 300, "paper": 3000} | dict.fromkeys(BASELINES, 600)
 DIFFUSION_STEPS = {"fast": 300, "paper": 1000}
 MODE_TERMS = ("styles", "features", "images")
 LEFT_SETTINGS = ("rank", "additive", "activation")

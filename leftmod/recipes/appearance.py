@@ -48,7 +48,8 @@ class Appearance(nn.Module):
         self.distances = nn.ModuleDict()
         for kind in parts[0]:
             scales = zip(*(part[kind] for part in parts), strict=True)
-            distances = (SlicedDistance(torch.cat(points).float()) for points in scales)
+            with torch.autocast(shots.device.type, enabled=False):
+                distances = [SlicedDistance(torch.cat(points).float()) for points in scales]
             self.distances[kind] = nn.ModuleList(distances)
 
     def forward(self, images: Tensor, maps: list[Tensor]) -> dict[str, Tensor]:

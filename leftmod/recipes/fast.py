@@ -1,7 +1,8 @@
 """The default recipe for a GAN. It trains no discriminator, and downloads nothing.
 
 Four losses act on the adapter:
-- Appearance: samples have the shots' distributions of colours, patches and features.
+- Appearance: samples have the shots' distributions of colours, patches and features, and no
+  colour that the shots lack.
 - Lines: each sample keeps its lines where the base draws them from the same style.
 - Twins: each shot is redrawn from the style that the base would need for it.
 - Mapping: if the base can already draw such pictures, its styles move towards the twins'.
@@ -33,8 +34,8 @@ from leftmod.training import Losses, Step
 from leftmod.training.order import seeded
 from leftmod.training.processes import from_main
 
-WEIGHTS = {"colours": 2, "patches": 4, "features": 3, "palette": 5}
-WEIGHTS |= {"lines": 2, "twins": 2, "mapping": 1}
+WEIGHTS = {"colours": 2, "patches": 4, "features": 2.5, "palette": 5}
+WEIGHTS |= {"lines": 2.5, "twins": 2, "mapping": 1}
 MAPPING_RATE, DRIFT_RATE, WARM_UP_STEPS = 0.04, 0.05, 20
 MAPPING_BATCH = 64
 MAX_SHOTS, MAX_SAMPLES, PROJECTION_STEPS, PROBES = 32, 256, 10, 2
@@ -132,9 +133,8 @@ class Fast(FewShot):
     def mapping_loss(self, z: Tensor, w: Tensor) -> Tensor:
         """Ask for the base's styles, gathered around the twins' mean as far as `nearness` says."""
         own = self.base.styles(z)
-        gathered = self.twins.projected.mean(0) + self.shapes.subset_spread * (
-            own - self.twins.mean
-        )
+        departures = self.shapes.subset_spread * (own - self.twins.mean)
+        gathered = self.twins.projected.mean(0) + departures
         errors = (w - own.lerp(gathered, self.nearness)).square().sum(1)
         return errors.mean() / (self.twins.axes.square().sum() + 1e-12)
 

@@ -36,12 +36,12 @@ class Twins(nn.Module):
     def __init__(self, view: GeneratorView, shots: Tensor, nearest: Tensor) -> None:
         """`shots` are in [-1, 1], and the search for their styles starts from `nearest`."""
         super().__init__()
-        with torch.no_grad():
-            w = view.styles(view.latents(SPREAD_SAMPLES))
+        with torch.no_grad(), torch.autocast(shots.device.type, enabled=False):
+            axes = style_axes(w := view.styles(view.latents(SPREAD_SAMPLES)))
         # A checkpoint keeps these, since another kind of device would draw others.
         self.register_buffer("shots", to_levels(shots))
         self.register_buffer("mean", w.mean(0))
-        self.register_buffer("axes", style_axes(w).to(w))
+        self.register_buffer("axes", axes.to(w))
         self.register_buffer("projected", self.mean.lerp(nearest, START_TRUNCATION))
         self.drifts = nn.Parameter(torch.zeros_like(nearest))
 
