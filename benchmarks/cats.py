@@ -85,7 +85,9 @@ def main(
 
     runs: dict[tuple[Any, ...], Result] = {}
     for recipe in recipes:
-        options = SCORING | {"score_every": CURVE_EVERY if recipe == "paper" else None}
+        options: dict[str, Any] = SCORING | {
+            "score_every": CURVE_EVERY if recipe == "paper" else None
+        }
         options["seeds"] = seeds if recipe == "fast" else other_seeds
         for each in leftmod.sweep(folders, out, BASE, recipes=[recipe], **options):
             runs[each["task"], each["recipe"], each.get("seed")] = each

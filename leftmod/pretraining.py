@@ -48,20 +48,20 @@ def pretrain(
     has_run = from_main(lambda: any(runs.glob(f"*/{CHECKPOINT_NAME}")))
     require_no_model(out, overwrite or has_run)
     identity: dict[str, Any] = {}
+    size: int | tuple[int, int] = settings.size
+    if start is None:
+        backbone = backbone_named(settings.arch)
+        identity["widths"] = settings.widths(settings.width)
+        with seeded(settings.seed, 0):
+            generator, discriminator = backbone.build(settings)
+    else:
+        backbone, generator, discriminator = _networks_of(start, settings)
+        identity["start"] = digest(*generator.state_dict().values())
+        size = GeneratorView(generator).size
     with unpacked(Path(data).expanduser()) as folder:
         paths = find_images(folder, subfolders=True)
         names = [path.relative_to(folder).as_posix() for path in paths]
         table = None if traits is None else read_traits(Path(traits).expanduser(), names)
-        size: int | tuple[int, int] = settings.size
-        if start is None:
-            backbone = backbone_named(settings.arch)
-            identity["widths"] = settings.widths(settings.width)
-            with seeded(settings.seed, 0):
-                generator, discriminator = backbone.build(settings)
-        else:
-            backbone, generator, discriminator = _networks_of(start, settings)
-            identity["start"] = digest(*generator.state_dict().values())
-            size = GeneratorView(generator).size
         images = read_images(paths, size)
     identity["images"] = digest(images)
 

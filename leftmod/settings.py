@@ -43,7 +43,7 @@ def setting(
 
 def takes_several(hint: Any) -> bool:
     """Tell whether a setting of this type is a list, whose flag can be repeated."""
-    return Sequence in map(get_origin, get_args(hint))
+    return any(get_origin(each) is Sequence for each in get_args(hint))
 
 
 @dataclass(frozen=True, kw_only=True)

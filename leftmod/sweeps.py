@@ -121,7 +121,11 @@ class Study:
         results[0] |= {"recipe": "base"}
         if oracle := task.oracle:
             pictures = digest(read_images(find_images(oracle), size))
-            options = {"shots": task.folder, "features": inputs["features"], "size": size[0]}
+            options: dict[str, Any] = {
+                "shots": task.folder,
+                "features": inputs["features"],
+                "size": size[0],
+            }
             scores = self.kept(
                 folder / "oracle.json",
                 inputs | {"oracle": pictures},

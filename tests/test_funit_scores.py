@@ -3,13 +3,16 @@ import re
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from PIL import Image
+from safetensors.torch import load_file
 from torch import nn
 
 import funit
 from funit.metrics.classifier import Tally
 from funit.metrics.dipd import dipd, structure
 from leftmod.images import load_images, to_float
+from leftmod.metrics import resnet
 from leftmod.metrics.features import Features
 from leftmod.metrics.lpips import LPIPS
 from leftmod.models.pixels import IMAGENET
@@ -80,7 +83,7 @@ def test_resnet_features_are_those_of_transformers(download):
     features = download(lambda: Features("resnet18"))
     sizes = {"hidden_sizes": [64, 128, 256, 512], "depths": [2] * 4}
     model = ResNetModel(ResNetConfig(**sizes, layer_type="basic")).eval()
-    state = {}
+    state, weights = {}, load_file(hf_hub_download(resnet.REPO, "model.safetensors"))
     for key in model.state_dict():
         *_, part, kind = key.split(".")
         name = "conv" if part == "convolution" else "bn"
@@ -89,7 +92,7 @@ def test_resnet_features_are_those_of_transformers(download):
             name = f"layer{int(place[1]) + 1}.{place[2]}.{inner}"
         else:
             name += "1"
-        state[key] = features._network.weights[f"{name}.{kind}"]
+        state[key] = weights[f"{name}.{kind}"]
     model.load_state_dict(state)
     images = load_images(funit.builtin.CONTENT, 64)
     mean, std = torch.tensor(IMAGENET)[..., None, None]

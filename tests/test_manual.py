@@ -114,7 +114,8 @@ def check(words):
     elif words[0] not in NOT_OURS:
         command = PROGRAMS[words[0]]
         if launched or PARSED.match(" ".join(words)):
-            command.commands[words[1]].make_context(words[1], words[2:])
+            inner = getattr(command, "commands", {}).get(words[1])
+            (inner or command).make_context(words[0], words[2:] if inner else words[1:])
         else:
             result = helpers.run(*words[1:], command=command)
             assert result.exit_code == 0, (words, result.stderr)

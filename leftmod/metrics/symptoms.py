@@ -8,9 +8,14 @@ COPIED = 0.25  # Of the typical distance between two shots.
 
 
 def variety(samples: Tensor, base_samples: Tensor, shots: Tensor) -> Tensor:
-    """Return the samples' spread, as a share of the base's or the shots', whichever is less."""
-    spreads = torch.stack([_spread(each) for each in (base_samples, shots) if len(each) > 1])
-    return (_spread(samples) / spreads.min()).nan_to_num(nan=1)
+    """Return the samples' spread, as a share of the base's or the shots', whichever is less.
+
+    A single shot has no spread, so its distance from its own mean colour stands in.
+    """
+    if len(shots) == 1:
+        shots = torch.cat([shots, shots.mean((2, 3), keepdim=True).expand_as(shots)])
+    least = _spread(base_samples).minimum(_spread(shots))
+    return (_spread(samples) / least).nan_to_num(nan=1, posinf=1)
 
 
 def copy_rate(samples: Tensor, shots: Tensor) -> Tensor:

@@ -174,7 +174,9 @@ class Fast(FewShot):
 
 def _by_layer(model: nn.Module, parameters: list[Tensor]) -> list[list[Tensor]]:
     """Group parameters by the module that holds them."""
-    holders = {p: module for module in model.modules() for p in module.parameters(recurse=False)}
+    holders: dict[Tensor, nn.Module] = {
+        p: module for module in model.modules() for p in module.parameters(recurse=False)
+    }
     layers: dict[nn.Module, list[Tensor]] = {}
     for parameter in parameters:
         layers.setdefault(holders[parameter], []).append(parameter)

@@ -59,7 +59,8 @@ def survey(
     w = view.styles(view.latents(count))
     first = torch.cat([draw(batch).mean(1) for batch in w[:TONED].split(batch_size)])
     tones = first.flatten(1).sort().values.mean(0)
-    described, layouts, drawn = [], [], []
+    described, layouts = [], []
+    drawn: list[Tensor] = []
     batches = w.split(batch_size)
     for batch in tqdm(batches, desc="surveying", unit="batch", disable=None, leave=False, delay=2):
         images = draw(batch)
