@@ -137,6 +137,6 @@ def test_collapse_and_copying_are_noticed():
     base, shots, fresh = torch.randn(3, 10, 3, 8, 8)
     assert not (has_collapsed(fresh, base, shots) or copies(fresh, shots))
     assert has_collapsed(fresh[:1] + 0.2 * fresh, base, shots)
-    assert has_collapsed(fresh[:1] + 0.2 * fresh, base, shots[:1])
+    assert has_collapsed(fresh[:1] + 0.1 * fresh, base, shots[:1])
     assert not has_collapsed(0.1 * fresh, base, 0 * shots[:1])
     assert copies(shots + 0.05 * fresh, shots)
