@@ -33,6 +33,12 @@ def trunk_input(trunk: Trunk, images: Tensor) -> Tensor:
     return to_native(trunk, images)
 
 
+def tapped(trunk: Trunk, images: Tensor, taps: Sequence[int]) -> list[Tensor]:
+    """Return a trunk's maps at the ascending `taps`. It runs only as far as needed."""
+    maps = list(islice(trunk.features(trunk_input(trunk, images)), taps[-1] + 1))
+    return [maps[tap] for tap in taps]
+
+
 class PatchDiscriminator(nn.Module):
     """A conv head on each of the maps `taps` of a trunk. Images are in the standard scale."""
 
@@ -50,11 +56,9 @@ class PatchDiscriminator(nn.Module):
         return torch.cat([F.interpolate(logits, maps[0].shape[2:]) for logits in maps], dim=1)
 
     def maps(self, images: Tensor) -> list[Tensor]:
-        """Return each head's logits [batch, 1, h', w']. The trunk runs only as far as needed."""
-        features = list(
-            islice(self.trunk.features(trunk_input(self.trunk, images)), self.taps[-1] + 1)
-        )
-        return [head(features[tap]) for tap, head in zip(self.taps, self.heads, strict=True)]
+        """Return each head's logits [batch, 1, h', w']."""
+        features = tapped(self.trunk, images, self.taps)
+        return [head(x) for x, head in zip(features, self.heads, strict=True)]
 
     def whole(self, images: Tensor) -> Tensor:
         """Return the trunk's own logits. To a trunk with classes, the new domain is class 0."""

@@ -1,12 +1,10 @@
 """How far images are from looking like the shots. Images are [n, 3, h, w] in [-1, 1]."""
 
-from itertools import islice
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.patches import Trunk, trunk_input
+from leftmod.models.patches import Trunk, tapped
 from leftmod.recipes.sliced import SlicedDistance
 
 POINTS = 512  # At most, from each image at each scale.
@@ -25,8 +23,7 @@ class FeatureMaps(nn.Module):
         self.taps = [tap for tap in taps if trunk.map_shapes[tap][1] >= SMALLEST_MAP] or [taps[0]]
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        maps = list(islice(self.trunk.features(trunk_input(self.trunk, images)), self.taps[-1] + 1))
-        return [maps[tap] for tap in self.taps]
+        return tapped(self.trunk, images, self.taps)
 
 
 class Appearance(nn.Module):

@@ -15,7 +15,6 @@ from leftmod.training import Losses, Step
 
 # StyleGAN2's rate is for weights of unit scale. Offsets to the styles take larger steps.
 RATE, PLAIN_RATE, STYLE_RATE = 0.002, 2e-4, 0.02
-R1_PER_PIXEL = 2e-4  # Divided by the batch size, this is the rule of Karras et al. (2020).
 FROZEN_SHARE = 0.5  # Of the discriminator's layers, from its input on.
 CORRESPONDENCE_WEIGHT, CORRESPONDING = 1000, 4
 
@@ -32,7 +31,7 @@ class Augmented(FewShot):
     ) -> None:
         super().__init__(generator, shots, flip=settings.flip is not False)
         self.discriminator = PatchDiscriminator(discriminator, taps=[])
-        self.r1_weight = R1_PER_PIXEL * shots.shape[2:].numel() / settings.batch_size
+        self.r1_weight = gan.r1_weight(self.view.size, settings.batch_size)
         if settings.recipe == "freezed":
             layers = [each for each in discriminator.modules() if list(each.parameters(False))]
             for layer in layers[: int(FROZEN_SHARE * len(layers))]:

@@ -93,8 +93,8 @@ class FromScratch(Recipe):
         super().__init__()
         self.generator, self.discriminator, self.projected = generator, discriminator, projected
         self.view, self.augmented, self.flip = GeneratorView(generator), augmented, settings.flip
-        # Karras et al., 2020.
-        self.r1_weight = 0.0002 * self.view.size[0] ** 2 / settings.batch_size
+        side = self.view.size[0]
+        self.r1_weight = gan.r1_weight((side, side), settings.batch_size)
         self.register_buffer("preview", torch.randn(60, self.view.z_dim))
         self.optimizers = [
             gan.adam(self.averaged(), RATE),

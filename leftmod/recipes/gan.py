@@ -14,12 +14,10 @@ R1_EVERY = 16
 Judge = Callable[[Tensor], Tensor]
 
 
-def adam(
-    parameters: Iterable[Any], lr: float, lazy_every: int | None = None, momentum: float = 0.0
-) -> torch.optim.Adam:
+def adam(parameters: Iterable[Any], lr: float, lazy_every: int | None = None) -> torch.optim.Adam:
     """StyleGAN2's Adam, corrected for a regulariser that takes its own step every `lazy_every`."""
     ratio = lazy_every / (lazy_every + 1) if lazy_every else 1
-    optimizer = torch.optim.Adam(parameters, lr, betas=(momentum**ratio, 0.99**ratio), fused=True)
+    optimizer = torch.optim.Adam(parameters, lr, betas=(0.0, 0.99**ratio), fused=True)
     for group in optimizer.param_groups:
         group["lr"] *= ratio
     return optimizer
@@ -37,6 +35,11 @@ def both_losses(judge: Judge, real: Tensor, fake: Tensor) -> tuple[Losses, Losse
     """Return the discriminator's losses and the generator's, for `Step.play`."""
     verdicts = judge(fake)
     return {"d": discriminator_loss(judge(real), verdicts)}, {"g": generator_loss(verdicts)}
+
+
+def r1_weight(size: tuple[int, int], batch_size: int) -> float:
+    """The rule of Karras et al. (2020), for images of this size."""
+    return 0.0002 * (size[0] * size[1]) / batch_size
 
 
 def r1_penalty(judge: Judge, real: Tensor) -> Tensor:
