@@ -1,5 +1,7 @@
 """What each process runs in the tests on several processes."""
 
+import atexit
+import gc
 import os
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ from torch import distributed, nn
 
 import funit
 import leftmod
+from leftmod.training.processes import processes
 from tests.helpers import assert_same, train_briefly, write_classes
 from tests.toy import interrupted_at, run_toy
 
@@ -25,7 +28,7 @@ def assert_ranks_agree(tensors):
 
 
 def switch_task_under_ddp():
-    distributed.init_process_group("gloo")
+    processes()
     model = nn.Linear(3, 3)
     model.weight.data *= 1 + 9 * distributed.get_rank()  # Bases differ until DDP is built.
     leftmod.wrap(leftmod.wrap(model, task="a"), task="b")
@@ -76,7 +79,15 @@ def train_funit_and_resume(folder, classes):
         funit.train(own, folder / "other", **FUNIT_RUN)
 
 
+def require_no_gloo_threads():
+    """One that outlives the exit handlers aborts the process now and then."""
+    gc.collect()
+    if any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")):
+        os.write(2, b"Gloo's threads are still running.\n")
+        os._exit(1)
+
+
 if __name__ == "__main__":
+    atexit.register(require_no_gloo_threads)  # The first to be registered runs last.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     globals()[sys.argv[1]](*sys.argv[2:])
-    distributed.destroy_process_group()

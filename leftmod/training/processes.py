@@ -1,5 +1,8 @@
 """The processes that a launcher started."""
 
+import atexit
+import importlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
@@ -7,13 +10,22 @@ from typing import TypeVar
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
+from torch import distributed
 
 Result = TypeVar("Result")
 
 
 def processes() -> PartialState:
     """Join them. Unless told that there is no GPU, Accelerate would run each one on its own."""
-    return PartialState(cpu=not torch.accelerator.is_available())
+    if "WORLD_SIZE" not in os.environ or distributed.is_initialized():
+        return PartialState(cpu=not torch.accelerator.is_available())
+    # Imported later, as any optimiser would, this keeps the group alive in its default arguments.
+    importlib.import_module("torch.distributed.nn.functional")
+    state = PartialState(cpu=not torch.accelerator.is_available())
+    if state.device.type == "cpu":
+        # A thread of Gloo's that frees a tensor while Python shuts down aborts the process.
+        atexit.register(state.destroy_process_group)
+    return state
 
 
 @contextmanager
