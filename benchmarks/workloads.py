@@ -14,7 +14,6 @@ from accelerate import Accelerator
 from huggingface_hub import constants
 from timing import Work
 from torch import Tensor, nn
-from torch.amp import GradScaler
 
 import leftmod
 from leftmod.few_shot import recipe_for
@@ -25,8 +24,9 @@ from leftmod.metrics.lpips import scoring_lpips
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator, GeneratorConfig
 from leftmod.models.styleswin import SwinConfig, SwinGenerator
 from leftmod.settings import TrainSettings
-from leftmod.training import Recipe, Step
+from leftmod.training import Recipe
 from leftmod.training.average import MovingAverage
+from leftmod.training.stepper import Stepper
 
 DDPM = "google/ddpm-cifar10-32"
 BATCH, SHOTS, SAMPLING_STEPS = 4, 10, 10
@@ -203,10 +203,10 @@ def _steps(recipe: Recipe, batch: Any, dtype: torch.dtype, shares: dict[int, flo
     accelerator = Accelerator()
     _whole_run.enter_context(reusing_memory())  # As `fit` does.
     recipe.to(accelerator.device)
-    average, scaler = MovingAverage(recipe.averaged()), GradScaler(enabled=False)
+    average, stepper = MovingAverage(recipe.averaged()), Stepper(recipe, accelerator, dtype)
 
     def step(index: int) -> None:
-        recipe.step(Step(index, [(batch, 1.0)], accelerator, dtype, scaler))
+        stepper(index, [(batch, 1.0)])
         average.update(recipe.half_life(1))
 
     return [(share, partial(step, index)) for index, share in shares.items()]

@@ -20,6 +20,7 @@ PAPER_HALF_LIFE = math.log(0.5) / math.log(0.999)  # In steps, of an update weig
 class Translating(Recipe):
     """`preview` is a batch, whose content and shots are shown at each checkpoint."""
 
+    periods = ()
     content: Tensor
     shots: Tensor
 

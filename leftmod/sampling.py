@@ -95,7 +95,7 @@ def generate_batches(
                 computing_in(dtype or fastest_dtype(weight.device), weight.device),
             ):
                 images = view.images(_latents_for(view, seeds[batch]).to(weight), **options)
-            yield images.to("cpu", torch.float32).clamp(-1, 1).contiguous()
+            yield images.float().clamp(-1, 1).contiguous().cpu()
 
 
 def latents(seeds: Iterable[int], z_dim: int) -> Tensor:

@@ -58,6 +58,9 @@ class RunSettings:
         "auto is bf16 where the device has it, and fp32 elsewhere.",
         choices=("auto", "fp32", "bf16", "fp16"),
     )
+    cuda_graphs: bool = setting(
+        True, "On one GPU, record a step once and replay it.", affects_result=False
+    )
     checkpoint_every: int = setting(
         200, "Steps between checkpoints and sample grids.", least=1, affects_result=False
     )

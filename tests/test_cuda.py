@@ -3,11 +3,13 @@ import sys
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import funit
 import leftmod
 from funit.builtin import CONTENT
 from leftmod.adapters import not_training
+from leftmod.settings import DEFAULT_STEPS
 from tests.helpers import learned, tiny_generator, tiny_pipeline, tiny_swin
 from tests.test_any_generator import dcgan
 from tests.test_reuse import CHANGES, adapted
@@ -41,6 +43,57 @@ def test_every_backbone_trains_and_draws_on_the_gpu(build, recipe, shots, reques
     expected = leftmod.generate(generator, range(4), dtype=torch.float32)
     images = leftmod.generate(generator.cuda(), range(4), dtype=torch.float32)
     assert (images - expected).abs().mean() < 0.03
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: seen.append(replay(g)))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("build", "recipe"),
+    [(tiny_generator, name) for name in DEFAULT_STEPS]
+    + [(build, name) for build in (tiny_swin, tiny_pipeline) for name in ("fast", "paper")],
+)
+def test_replayed_steps_are_those_that_python_takes(build, recipe, shots, replays, vgg):
+    def losses(cuda_graphs):
+        seen = []
+        options = {"recipe": recipe, "steps": 20, "precision": "fp32", "checkpoint_every": 7}
+        options |= {"learning_rate": 2e-4, "cuda_graphs": cuda_graphs, "overwrite": True}
+        leftmod.train("t", shots, build(), callback=lambda now: seen.append(now.losses), **options)
+        return seen
+
+    expected = losses(cuda_graphs=False)
+    assert not replays
+    assert_close(losses(cuda_graphs=True), expected, rtol=0.02, atol=0.002)
+    assert len(replays) >= 17
+
+
+def test_a_replayed_run_resumes(shots, replays):
+    def stop(progress):
+        return 1 / (progress.step - 7)
+
+    options = {"steps": 12, "precision": "fp32", "checkpoint_every": 4, "recipe": "styles"}
+    whole = leftmod.train("whole", shots, tiny_generator(), cuda_graphs=False, **options)
+    with pytest.raises(ZeroDivisionError):
+        leftmod.train("broken", shots, tiny_generator(), callback=stop, **options)
+    resumed = leftmod.train("broken", shots, tiny_generator(), **options)
+    assert len(replays) == 5 + 7
+    assert_close(*map(leftmod.adapter_state_dict, (resumed, whole)), rtol=0, atol=0.005)
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_replayed_translator_is_the_one_that_python_trains(classes, replays, paired):
+    options = {"size": 16, "steps": 6, "precision": "fp32", "paired": paired, "workers": 0}
+    content = torch.rand(4, 3, 16, 16, device="cuda")
+    drawn = [
+        funit.train(classes, str(each), cuda_graphs=each, **options)(content, content)
+        for each in (False, True)
+    ]
+    assert len(replays) == 5
+    assert (drawn[0] - drawn[1]).abs().mean() < 0.01
 
 
 def test_idle_tasks_follow_the_model_to_the_gpu_and_a_picture_is_projected_there():

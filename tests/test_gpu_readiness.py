@@ -15,6 +15,7 @@ from leftmod.models.view import GeneratorView
 from leftmod.settings import TrainSettings
 from leftmod.training import Step
 from leftmod.training.average import MovingAverage
+from leftmod.training.stepper import is_replayable
 from tests.helpers import tiny_generator, tiny_pipeline, tiny_swin
 
 
@@ -38,6 +39,7 @@ def step_without_waiting(recipe, batch):
         recipe.step(step)
         average.update(recipe.half_life(1))
     assert step.losses and all(loss.isfinite() for loss in step.losses.values())
+    assert is_replayable(recipe)
 
 
 @pytest.mark.parametrize("name", ["fast", "paper"])
@@ -55,6 +57,19 @@ def test_a_funit_step_never_waits_for_the_device():
     settings, images = FunitSettings(size=16), torch.randint(256, (2, 2, 3, 16, 16)).byte()
     recipe = Adversarial(*build(settings, 3), settings, tuple(images))
     step_without_waiting(recipe, (*images, *torch.randint(3, (2, 2))))
+
+
+def test_a_step_that_runs_a_strangers_code_is_not_replayed():
+    class Stranger(torch.nn.Identity):
+        pass
+
+    generator, shots = leftmod.wrap(tiny_generator()), torch.randint(256, (4, 3, 16, 16)).byte()
+    recipe, _ = recipe_for(generator, None, shots, TrainSettings(steps=1))
+    with generator.mapping.register_forward_hook(lambda *_: None):
+        assert not is_replayable(recipe)
+    assert is_replayable(recipe)
+    generator.mapping.layers.append(Stranger())
+    assert not is_replayable(recipe)
 
 
 def test_an_adapted_generator_compiles_to_one_graph():

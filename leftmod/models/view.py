@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leftmod.adapters import bare
+from leftmod.adapters import bare, unwrap
 from leftmod.models.pixels import to_standard
 from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.modes import evaluating
@@ -49,8 +49,8 @@ class GeneratorView:
         return next(self.model.parameters())
 
     def frozen_copy(self) -> "GeneratorView":
-        """Return a view of a copy that keeps drawing what the generator draws now."""
-        return GeneratorView(copy.deepcopy(self.model).requires_grad_(False))
+        """Return a view of a frozen copy of the generator, without its adapters."""
+        return GeneratorView(unwrap(copy.deepcopy(self.model)).requires_grad_(False))
 
     def latents(self, count: int) -> Tensor:
         return torch.randn(count, self.z_dim, device=self.weight.device)

@@ -22,6 +22,7 @@ ANCHORS, ANCHOR_SPREAD, ANCHOR_EVERY = 10, 0.1, 4
 
 
 class Anchored(FewShot):
+    periods = (ANCHOR_EVERY, PATH_EVERY, gan.R1_EVERY)
     anchors: Tensor
     mean_path_length: Tensor
 

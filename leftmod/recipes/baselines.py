@@ -26,6 +26,8 @@ class Augmented(FewShot):
     discriminator's first layers are frozen too.
     """
 
+    periods = (gan.R1_EVERY,)
+
     def __init__(
         self, generator: nn.Module, discriminator: Trunk, shots: Tensor, settings: TrainSettings
     ) -> None:

@@ -88,6 +88,7 @@ def encoded(model: Diffusion, images: Tensor) -> Tensor:
 class FewShotDenoising(FewShot):
     """Batches are latents, which are encoded once."""
 
+    periods = ()
     generator: Diffusion
 
     def __init__(self, generator: Diffusion, shots: Tensor, settings: TrainSettings) -> None:
@@ -132,6 +133,8 @@ class FewShotDenoising(FewShot):
 
 class DenoisingFromScratch(Recipe):
     """Batches are latents, or uint8 images for a model without an autoencoder."""
+
+    periods = ()
 
     def __init__(self, model: Diffusion) -> None:
         super().__init__()

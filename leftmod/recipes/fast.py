@@ -58,6 +58,7 @@ LOOSE = Shapes(WEIGHTS | {"features": 5, "lines": 0.6, "twins": 10}, 2, 2, subse
 
 class Fast(FewShot):
     identity: ClassVar[dict[str, Any]] = {"version of the recipe": 2}
+    periods = ()
     base_samples: Tensor
     nearness: Tensor
     polarity: Tensor

@@ -80,6 +80,7 @@ class FromScratch(Recipe):
     catches the artefacts that frozen features miss, and is the one that the base keeps.
     """
 
+    periods = (gan.R1_EVERY,)
     preview: Tensor
 
     def __init__(

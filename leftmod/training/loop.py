@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast, send_to_device
-from torch.amp import GradScaler
 from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
@@ -24,6 +23,7 @@ from leftmod.training.processes import processes
 from leftmod.training.progress import PROJECT, Callback, Progress, trackers
 from leftmod.training.recipe import Recipe
 from leftmod.training.step import Step
+from leftmod.training.stepper import Stepper
 
 LOG_EVERY = 20  # Reading a loss makes the host wait for the device, so it is not done every step.
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -61,11 +61,10 @@ def fit(
     shares = _shares(settings, accelerator)
 
     recipe.to(device)
-    rates = [group["lr"] for group in _groups(recipe)]
-    scaler = GradScaler(device.type, enabled=dtype == torch.float16)
+    stepper = Stepper(recipe, accelerator, dtype, settings.cuda_graphs)
     average = MovingAverage(recipe.averaged())
     identity = {**identity, "steps": steps}
-    checkpoint = Checkpoint(folder, identity, recipe, average, scaler, extendable)
+    checkpoint = Checkpoint(folder, identity, recipe, average, stepper.scaler, extendable)
     first = checkpoint.restore(overwrite)
     broadcast(checkpoint.tensors())
     accelerator.wait_for_everyone()
@@ -81,12 +80,9 @@ def fit(
     try:
         with tqdm(desc=folder.name, initial=first, total=steps, unit="step", disable=hidden) as bar:
             for index in range(first, steps):
-                for group, rate in zip(_groups(recipe), rates, strict=True):
-                    group["lr"] = rate * recipe.pace(index / steps)
                 with seeded(settings.seed, index, accelerator.process_index, device=device):
                     passes = [(next(loader), len(part) / settings.batch_size) for part in shares]
-                    step = Step(index, passes, accelerator, dtype, scaler)
-                    recipe.step(step)
+                    step = stepper(index, passes, recipe.pace(index / steps))
                 done = index + 1
                 average.update(recipe.half_life(done))
                 bar.update()
@@ -124,10 +120,6 @@ def _draw(samples: Mapping[str, torch.Tensor], path: Path) -> None:
     if samples:
         path.parent.mkdir(exist_ok=True)
         grid(samples).save(path)
-
-
-def _groups(recipe: Recipe) -> list[dict[str, Any]]:
-    return [group for optimizer in recipe.optimizers for group in optimizer.param_groups]
 
 
 def _shares(settings: RunSettings, accelerator: Accelerator) -> list[range]:

@@ -35,4 +35,4 @@ class Muon(torch.optim.Optimizer):
                 velocity.lerp_(weight.grad, 1 - group["momentum"])
                 update = orthogonalise(weight.grad.lerp(velocity, group["momentum"]).flatten(1))
                 weight.mul_(1 - group["lr"] * group["decay"])
-                weight.sub_(update.reshape_as(weight), alpha=group["lr"] * max(update.shape) ** 0.5)
+                weight.sub_(update.mul_(group["lr"] * max(update.shape) ** 0.5).reshape_as(weight))

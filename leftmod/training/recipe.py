@@ -18,6 +18,9 @@ class Recipe(nn.Module, ABC):
     """
 
     optimizers: list[Optimizer]
+    # A GPU may replay steps that differ only in which of these divide their index. Such steps take
+    # lists of tensors, and read no value on the host. With None, every step runs in Python.
+    periods: tuple[int, ...] | None = None
 
     @abstractmethod
     def step(self, step: Step) -> None:

@@ -1,0 +1,112 @@
+"""Taking a recipe's steps, which on a GPU are recorded once and then replayed."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+from torch.amp import GradScaler
+
+from leftmod.training.recipe import Recipe
+from leftmod.training.step import Step
+
+# Other code may read a value, or draw a number, on the host, and a replay would leave that out.
+_REPLAYABLE = {"abc", "builtins", "diffusers", "funit", "leftmod", "torch"}
+
+
+class Stepper:
+    """Sets the learning rates, and takes steps.
+
+    A step at a small batch launches thousands of short kernels, and the GPU mostly waits for
+    Python. So each kind of step runs once as usual, and from then on as a CUDA graph.
+    Build it before the optimisers have any state.
+    """
+
+    def __init__(
+        self, recipe: Recipe, accelerator: Accelerator, dtype: torch.dtype, cuda_graphs: bool = True
+    ) -> None:
+        self.recipe, self.accelerator, self.dtype = recipe, accelerator, dtype
+        device = accelerator.device
+        self.scaler = GradScaler(device.type, enabled=dtype == torch.float16)
+        self.rates = [group["lr"] for group in self._groups()]
+        alone = device.type == "cuda" and accelerator.num_processes == 1
+        self.replays = cuda_graphs and alone and dtype != torch.float16 and is_replayable(recipe)
+        if self.replays:
+            # A graph reads the rates from the device, since it would keep a number as it was.
+            self.full_rates = torch.tensor(self.rates, device=device)
+            self.paced_rates = self.full_rates.clone()
+            self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+            self.recordings: dict[tuple[bool, ...], _Recording | None] = {}
+            for group in self._groups():
+                group["capturable"] = True
+
+    def __call__(self, index: int, passes: list[tuple[Any, float]], pace: float = 1.0) -> Step:
+        """Learn from a batch, at `pace` times the recipe's rates."""
+        step = Step(index, passes, self.accelerator, self.dtype, self.scaler)
+        if not self.replays:
+            self._set_rates([rate * pace for rate in self.rates])
+            self.recipe.step(step)
+            return step
+        torch.mul(self.full_rates, pace, out=self.paced_rates)
+        kind = tuple(index % period == 0 for period in self.recipe.periods or ())
+        if kind not in self.recordings:
+            self._warm_up(step)
+            self.recordings[kind] = None
+        else:
+            recording = self.recordings[kind] = self.recordings[kind] or self._record(step)
+            recording.replay(step)
+        return step
+
+    def _warm_up(self, step: Step) -> None:
+        """Take a step on the recording stream, so that the libraries and optimisers are set up."""
+        self._set_rates(list(self.paced_rates))
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+            self.recipe.step(step)
+        torch.cuda.current_stream().wait_stream(self.stream)
+
+    def _record(self, step: Step) -> "_Recording":
+        passes = [([each.clone() for each in batch], share) for batch, share in step.passes]
+        graph, recorded = torch.cuda.CUDAGraph(), replace(step, passes=passes, losses={})
+        try:
+            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                self.recipe.step(recorded)
+        except RuntimeError as error:
+            error.add_note("The step was being recorded. Pass --no-cuda-graphs to do without that.")
+            raise
+        return _Recording(graph, recorded)
+
+    def _set_rates(self, rates: list[Any]) -> None:
+        for group, rate in zip(self._groups(), rates, strict=True):
+            group["lr"] = rate
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.recipe.optimizers for group in optimizer.param_groups]
+
+
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    step: Step  # The graph reads this step's batch, and writes its losses.
+
+    def replay(self, step: Step) -> None:
+        for (inputs, _), (batch, _) in zip(self.step.passes, step.passes, strict=True):
+            for own, given in zip(inputs, batch, strict=True):
+                own.copy_(given)
+        self.graph.replay()
+        losses = torch.stack(list(self.step.losses.values()))
+        step.losses = dict(zip(self.step.losses, losses, strict=True))
+
+
+def is_replayable(recipe: Recipe) -> bool:
+    """Tell whether a recipe's steps repeat, and run only code that is known to allow a replay."""
+    return recipe.periods is not None and all(map(_is_known, recipe.modules()))
+
+
+def _is_known(module: nn.Module) -> bool:
+    packages = {each.__module__.partition(".")[0] for each in type(module).__mro__}
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return packages <= _REPLAYABLE and not hooked
