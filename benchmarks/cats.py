@@ -19,8 +19,8 @@ from torch import nn
 import leftmod
 from leftmod.grids import grid
 from leftmod.images import find_images, to_float, to_picture
+from leftmod.jobs.sweep import COLUMNS, Result, draw_figure, opened, write_tables
 from leftmod.settings import DEFAULT_STEPS
-from leftmod.sweeps import COLUMNS, Result, draw_figure, opened, write_tables
 
 BASE = Path(__file__).parent / "bases" / "cats"
 COUNT, TOP = 300, 0.2

@@ -25,8 +25,8 @@ from leftmod.metrics.distances import kid, precision
 from leftmod.metrics.diversity import Clusters
 from leftmod.metrics.features import Features
 from leftmod.metrics.lpips import LPIPS
-from leftmod.recipes.denoising import Denoising, encoded
-from leftmod.recipes.few_shot import FewShot
+from leftmod.recipes.diffusion import Denoising, encoded
+from leftmod.recipes.few_shot.base import FewShot
 from leftmod.settings import TrainSettings
 
 LORA_RATES = {"every layer": 0.001, "attention": 0.003}

@@ -18,7 +18,7 @@ import funit
 from funit.catalog import catalogued
 from funit.settings import CONTENT_IMAGES, FunitSettings
 from leftmod.cli.common import options_from
-from leftmod.devices import best_device
+from leftmod.utils.devices import best_device
 
 SCORES = ("top1_test", "top5_test", "dipd", "is_test", "mfid")
 

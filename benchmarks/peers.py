@@ -12,7 +12,7 @@ from timing import Work
 from torch import nn
 from torch.nn import functional as F
 
-from leftmod.devices import computing_in, fastest_dtype
+from leftmod.utils.devices import computing_in, fastest_dtype
 
 
 def with_lora(unet: Any, everywhere: bool = False) -> Any:

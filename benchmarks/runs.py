@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 import leftmod
-from leftmod.devices import best_device
-from leftmod.files import write_atomically
+from leftmod.utils.devices import best_device
+from leftmod.utils.files import write_atomically
 
 
 @dataclass(frozen=True)

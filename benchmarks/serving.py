@@ -17,8 +17,8 @@ import psutil
 import torch
 
 import leftmod
-from leftmod.adapter_files import Adapter
 from leftmod.models.stylegan2 import Generator, GeneratorConfig
+from leftmod.store.adapter import Adapter
 
 
 def base() -> Generator:

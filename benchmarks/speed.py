@@ -20,7 +20,7 @@ import torch
 import workloads as ours
 from timing import Contender, Work, dense_conv, operations, race
 
-from leftmod.devices import best_device, fastest_dtype
+from leftmod.utils.devices import best_device, fastest_dtype
 
 
 @dataclass

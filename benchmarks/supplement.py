@@ -20,14 +20,14 @@ from runs import Run, Task, label_of, print_table
 
 import leftmod
 from leftmod.backbones import backbone_of
-from leftmod.devices import best_device
-from leftmod.files import write_atomically
 from leftmod.images import find_images, to_float
+from leftmod.jobs.lifelong import REPORT_NAME
 from leftmod.metrics.diversity import MAX_MEMBERS, mean_distances
 from leftmod.metrics.lpips import scoring_lpips
 from leftmod.modulators import ACTIVATIONS
-from leftmod.sequences import REPORT_NAME
 from leftmod.settings import DEFAULT_STEPS, MODE_TERMS, TrainSettings
+from leftmod.utils.devices import best_device
+from leftmod.utils.files import write_atomically
 
 Scores = Mapping[str, Any]
 SHOT_COUNTS = (1, 5)

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from leftmod.devices import best_device
+from leftmod.utils.devices import best_device
 
 # Calls, each with a weight. One unit of a job takes the weighted sum of their times.
 Work = Sequence[tuple[float, Callable[[], object]]]

@@ -16,9 +16,8 @@ from timing import Work
 from torch import Tensor, nn
 
 import leftmod
-from leftmod.few_shot import recipe_for
 from leftmod.images import find_images, read_chunks, to_float, to_picture
-from leftmod.memory import reusing_memory
+from leftmod.jobs.train import recipe_for
 from leftmod.metrics.diversity import Clusters
 from leftmod.metrics.lpips import scoring_lpips
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator, GeneratorConfig
@@ -27,6 +26,7 @@ from leftmod.settings import TrainSettings
 from leftmod.training import Recipe
 from leftmod.training.average import MovingAverage
 from leftmod.training.stepper import Stepper
+from leftmod.utils.memory import reusing_memory
 
 DDPM = "google/ddpm-cifar10-32"
 BATCH, SHOTS, SAMPLING_STEPS = 4, 10, 10

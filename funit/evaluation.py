@@ -17,12 +17,12 @@ from funit.metrics.plots import plot_codes
 from funit.networks import Translator
 from funit.settings import CONTENT_IMAGES, FEATURES, SHOTS
 from funit.translating import class_codes, read_batches, running
-from leftmod.extras import optional
 from leftmod.images import to_float, to_levels
+from leftmod.jobs.plots import require_plotting
 from leftmod.metrics.distances import frechet_distance
 from leftmod.metrics.features import Features, in_float32
 from leftmod.metrics.lpips import LPIPS
-from leftmod.plots import require_plotting
+from leftmod.utils.extras import optional
 
 # The most pictures that are taken of a class.
 SOURCE_PICTURES, TEST_PICTURES, PLOTTED_PICTURES = 100, 1000, 100

@@ -8,8 +8,8 @@ from PIL import Image
 from funit.builtin import CONTENT, LOOKS
 from funit.loading import load
 from funit.translating import paths_in, translate
-from leftmod.devices import best_device
 from leftmod.interface import SHOWN, explained, gallery, gradio, shown
+from leftmod.utils.devices import best_device
 
 
 def tab(app: Any) -> None:

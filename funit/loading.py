@@ -6,11 +6,11 @@ from pathlib import Path
 from funit import official
 from funit.builtin import DEFAULT_MODEL, MODELS
 from funit.networks import Discriminator, Translator
-from leftmod.models.readers import folder
-from leftmod.models.readers.source import Source
-from leftmod.models.readers.weights import Network, NoDiscriminatorError
-from leftmod.opening import open_network
-from leftmod.origin import record_origin
+from leftmod.formats import folder
+from leftmod.formats.resolve import open_network
+from leftmod.formats.source import Source
+from leftmod.formats.weights import Network, NoDiscriminatorError
+from leftmod.utils.origin import record_origin
 
 ARCHITECTURE = "funit"
 

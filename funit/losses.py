@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from funit.networks import Discriminator, Translator
-from leftmod.recipes.warm_up import pixel_loss
+from leftmod.recipes.pretrain.warm_up import pixel_loss
 from leftmod.training import Losses
 
 HUE_WEIGHT = 15

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from funit.networks import Discriminator, DiscriminatorConfig, Translator, TranslatorConfig
-from leftmod.models.readers.source import Source
-from leftmod.models.readers.weights import Weights
+from leftmod.formats.source import Source
+from leftmod.formats.weights import Weights
 
 _CONTENT, _CLASS, _DECODER = "enc_content.model.", "enc_class_model.model.", "dec.model."
 

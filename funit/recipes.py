@@ -10,7 +10,7 @@ from funit.losses import redrawing, terms
 from funit.networks import Discriminator, Translator
 from funit.settings import FunitSettings
 from leftmod.images import to_float
-from leftmod.recipes.warm_up import rise_hold_fall
+from leftmod.recipes.pretrain.warm_up import rise_hold_fall
 from leftmod.training import Losses, Recipe, Step
 from leftmod.training.muon import Muon
 

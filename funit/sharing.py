@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from funit.loading import ARCHITECTURE, load_discriminator
 from funit.networks import Translator
-from leftmod.cards import Usage
-from leftmod.loading import discriminator_of
-from leftmod.models.readers.folder import save_base
-from leftmod.sharing import Destination, Publisher, upload
+from leftmod.formats.folder import save_base
+from leftmod.hub.cards import Usage
+from leftmod.jobs.load import discriminator_of
+from leftmod.jobs.share import Destination, Publisher, upload
 
 
 class _Translators(Publisher):

@@ -19,15 +19,15 @@ from funit.networks import Translator
 from funit.settings import SharpenSettings
 from funit.translating import Pictures, class_codes, paths_in, shots_in
 from leftmod.adapters import copy_adapter, list_adapters, unwrap, wrap
-from leftmod.digest import digest
 from leftmod.images import read_images, to_float
-from leftmod.origin import origin_of
-from leftmod.recipes.warm_up import rise_hold_fall
+from leftmod.recipes.pretrain.warm_up import rise_hold_fall
 from leftmod.store import DEFAULT_STORE, AdapterStore
 from leftmod.training import Losses, Recipe, Step, fit
 from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
 from leftmod.training.order import seeded
 from leftmod.training.processes import from_main, held_by_main, processes
+from leftmod.utils.digest import digest
+from leftmod.utils.origin import origin_of
 
 MAX_DISGUISES = 256
 RATE = 0.005

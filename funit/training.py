@@ -13,12 +13,12 @@ from funit.loading import ARCHITECTURE
 from funit.networks import Discriminator, DiscriminatorConfig, Translator, TranslatorConfig
 from funit.recipes import Adversarial, Paired
 from funit.settings import FunitSettings
-from leftmod.model_folders import replace_model, require_no_model, training_into
-from leftmod.models.readers.folder import save_base
-from leftmod.origin import record_origin
+from leftmod.formats.folder import save_base
 from leftmod.training import fit
+from leftmod.training.model_folders import replace_model, require_no_model, training_into
 from leftmod.training.order import seeded
 from leftmod.training.processes import processes, together
+from leftmod.utils.origin import record_origin
 
 SHOWN = 10
 GPU_WORKERS = 4

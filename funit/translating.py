@@ -10,8 +10,8 @@ from torch import Tensor
 
 from funit.builtin import LOOKS
 from funit.networks import Translator
-from leftmod.devices import computing_in, fastest_dtype
 from leftmod.images import find_images, read_chunks, read_whole, to_float
+from leftmod.utils.devices import computing_in, fastest_dtype
 
 Pictures = str | Path | Iterable[str | Path]  # A picture or a folder, or many of them.
 MAX_SIZE, MAX_PIXELS = 2048, 4096 * 2048

@@ -7,72 +7,72 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from leftmod.adapter_files import save_adapter as save_adapter
-    from leftmod.adapter_loading import load_adapter as load_adapter
     from leftmod.adapters import adapter_state_dict as adapter_state_dict
     from leftmod.adapters import delete_adapter as delete_adapter
     from leftmod.adapters import disable_adapter as disable_adapter
     from leftmod.adapters import list_adapters as list_adapters
+    from leftmod.adapters import merge as merge
     from leftmod.adapters import set_adapter as set_adapter
     from leftmod.adapters import summary as summary
     from leftmod.adapters import unwrap as unwrap
     from leftmod.adapters import wrap as wrap
     from leftmod.backbones import register_backbone as register_backbone
     from leftmod.backbones.base import Backbone as Backbone
-    from leftmod.exporting import export as export
-    from leftmod.few_shot import CollapseError as CollapseError
-    from leftmod.few_shot import train as train
+    from leftmod.formats.source import Source as Source
     from leftmod.images import load_images as load_images
+    from leftmod.inference.morphing import morph as morph
+    from leftmod.inference.sampling import generate as generate
     from leftmod.interface import playground as playground
-    from leftmod.loading import load_discriminator as load_discriminator
-    from leftmod.loading import load_generator as load_generator
-    from leftmod.merging import merge as merge
-    from leftmod.models.readers.source import Source as Source
-    from leftmod.morphing import morph as morph
-    from leftmod.pretraining import pretrain as pretrain
-    from leftmod.projection import project as project
-    from leftmod.sampling import generate as generate
-    from leftmod.scoring import evaluate as evaluate
-    from leftmod.scoring import score as score
-    from leftmod.sequences import lifelong as lifelong
-    from leftmod.sharing import pull as pull
-    from leftmod.sharing import push_to_hub as push_to_hub
+    from leftmod.jobs.export import export as export
+    from leftmod.jobs.lifelong import lifelong as lifelong
+    from leftmod.jobs.load import load_adapter as load_adapter
+    from leftmod.jobs.load import load_discriminator as load_discriminator
+    from leftmod.jobs.load import load_generator as load_generator
+    from leftmod.jobs.pretrain import pretrain as pretrain
+    from leftmod.jobs.project import project as project
+    from leftmod.jobs.score import evaluate as evaluate
+    from leftmod.jobs.score import score as score
+    from leftmod.jobs.share import pull as pull
+    from leftmod.jobs.share import push_to_hub as push_to_hub
+    from leftmod.jobs.sweep import sweep as sweep
+    from leftmod.jobs.train import CollapseError as CollapseError
+    from leftmod.jobs.train import train as train
     from leftmod.store import AdapterStore as AdapterStore
-    from leftmod.sweeps import sweep as sweep
+    from leftmod.store.adapter import save_adapter as save_adapter
     from leftmod.training import Progress as Progress
 
 _HOMES = {
     "AdapterStore": "store",
     "Backbone": "backbones.base",
-    "CollapseError": "few_shot",
+    "CollapseError": "jobs.train",
     "Progress": "training",
-    "Source": "models.readers.source",
+    "Source": "formats.source",
     "adapter_state_dict": "adapters",
     "delete_adapter": "adapters",
     "disable_adapter": "adapters",
-    "evaluate": "scoring",
-    "export": "exporting",
-    "generate": "sampling",
-    "lifelong": "sequences",
+    "evaluate": "jobs.score",
+    "export": "jobs.export",
+    "generate": "inference.sampling",
+    "lifelong": "jobs.lifelong",
     "list_adapters": "adapters",
-    "load_adapter": "adapter_loading",
-    "load_discriminator": "loading",
-    "load_generator": "loading",
+    "load_adapter": "jobs.load",
+    "load_discriminator": "jobs.load",
+    "load_generator": "jobs.load",
     "load_images": "images",
-    "merge": "merging",
-    "morph": "morphing",
+    "merge": "adapters",
+    "morph": "inference.morphing",
     "playground": "interface",
-    "pretrain": "pretraining",
-    "project": "projection",
-    "pull": "sharing",
-    "push_to_hub": "sharing",
+    "pretrain": "jobs.pretrain",
+    "project": "jobs.project",
+    "pull": "jobs.share",
+    "push_to_hub": "jobs.share",
     "register_backbone": "backbones",
-    "save_adapter": "adapter_files",
-    "score": "scoring",
+    "save_adapter": "store.adapter",
+    "score": "jobs.score",
     "set_adapter": "adapters",
     "summary": "adapters",
-    "sweep": "sweeps",
-    "train": "few_shot",
+    "sweep": "jobs.sweep",
+    "train": "jobs.train",
     "unwrap": "adapters",
     "wrap": "adapters",
 }

@@ -19,7 +19,7 @@ from PIL import Image, ImageCms, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
-from leftmod.limits import MAX_HELD_BYTES, MAX_PICTURES, MAX_PIXELS
+from leftmod.utils.limits import MAX_HELD_BYTES, MAX_PICTURES, MAX_PIXELS
 
 logger = logging.getLogger("leftmod")
 # Pillow registers these too, but EPS is a program, and the others are not pictures that it decodes.

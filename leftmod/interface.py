@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from leftmod.adapters import activating, list_adapters
 from leftmod.backbones import backbone_of
-from leftmod.extras import optional
 from leftmod.images import to_picture
-from leftmod.models.view import GeneratorView
-from leftmod.origin import base_name
-from leftmod.projection import Projection, project
-from leftmod.sampling import generate
+from leftmod.inference.sampling import generate
+from leftmod.inference.view import GeneratorView
+from leftmod.jobs.project import Projection, project
 from leftmod.settings import MAX_SEED
+from leftmod.utils.extras import optional
+from leftmod.utils.origin import base_name
 
 TABS = "leftmod.playground"  # The entry points of other packages' tabs, such as FUNIT's.
 SLOTS, SHOWN, LEAST_SIDE = 3, 8, 256

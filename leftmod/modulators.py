@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.limits import MAX_RANK
+from leftmod.utils.limits import MAX_RANK
 
 ADDITIVE = (".b_add", ".a_out", ".a2_in")  # The name endings of the factors that scale a sum.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

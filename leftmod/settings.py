@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args, get_origin, get_type_hints
 
-from leftmod.limits import MAX_RANK
+from leftmod.utils.limits import MAX_RANK
 
 MAX_SEED = 2**32 - 1
 FINE_TUNING = ("finetune", "freezed", "cdc")  # These train every weight, and give a whole model.

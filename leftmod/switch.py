@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from leftmod.modes import is_eager
 from leftmod.modulators import Modulator
 from leftmod.packing import Packed
-from leftmod.watching import lazy_copy, state, watch
+from leftmod.utils.modes import is_eager
+from leftmod.utils.watching import lazy_copy, state, watch
 
 _synchronised: WeakKeyDictionary[nn.Module, set[Tensor]] = WeakKeyDictionary()
 # Each switch's last result, with the state of all that it came from. It is kept out of copies and

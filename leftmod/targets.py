@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from leftmod.injection import base_tensor
-from leftmod.modes import evaluating
 from leftmod.modulators import (
     BiasModulator,
     Design,
@@ -23,6 +22,7 @@ from leftmod.modulators import (
     Modulator,
     unit_of,
 )
+from leftmod.utils.modes import evaluating
 
 Patterns = str | Iterable[str] | None
 

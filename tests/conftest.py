@@ -7,9 +7,9 @@ import torch
 from huggingface_hub import constants
 from hypothesis import settings
 
+from leftmod.formats.folder import save_base
 from leftmod.metrics import features
 from leftmod.metrics.lpips import LPIPS
-from leftmod.models.readers.folder import save_base
 from tests.helpers import tiny_discriminator, tiny_generator, write_classes, write_pictures
 from tests.hub_server import Hub, point_client_at
 

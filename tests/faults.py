@@ -20,15 +20,15 @@ import pytest
 import torch
 
 import leftmod
-from leftmod.adapter_files import Adapter
-from leftmod.recipes.fast import Fast
+from leftmod.recipes.few_shot.fast import Fast
+from leftmod.store.adapter import Adapter
 from tests.helpers import learned, tiny_discriminator, tiny_generator, write_pictures
 from tests.hub_server import Hub, point_client_at
 
 STEPS, INTERVAL = 12, 3
 FAULTS = ("kill", "ctrl-c", "full")
 processes = multiprocessing.get_context("forkserver")
-HEAVY = ["leftmod.few_shot", "leftmod.sharing", "torch._dynamo", "torch.utils.tensorboard"]
+HEAVY = ["leftmod.jobs.train", "leftmod.jobs.share", "torch._dynamo", "torch.utils.tensorboard"]
 processes.set_forkserver_preload(["tests.faults", *HEAVY])
 
 

@@ -34,9 +34,9 @@ import funit
 import leftmod
 from funit import official
 from funit.catalog import catalogued
-from leftmod.models.readers import lfs_gan, nvidia, rosinality, styleswin
-from leftmod.models.readers.folder import save_base
-from leftmod.traits import read_traits
+from leftmod.formats import lfs_gan, nvidia, rosinality, styleswin
+from leftmod.formats.folder import save_base
+from leftmod.recipes.pretrain.traits import read_traits
 from tests import helpers
 from tests.nvidia import Persistent, nvidia_state, pickled
 

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from types import ModuleType
 from unittest import mock
 
-from leftmod.models.readers import nvidia
+from leftmod.formats import nvidia
 
 SOURCE = "import os; os.mkdir('ran')"
 

@@ -9,14 +9,14 @@ from PIL import Image, ImageOps
 import leftmod
 from leftmod.builtin import TASKS
 from leftmod.images import to_float, to_picture
-from leftmod.metrics.symptoms import copies, has_collapsed
-from leftmod.models.view import GeneratorView
-from leftmod.recipes.appearance import FeatureMaps
-from leftmod.recipes.best_step import BestStep
-from leftmod.recipes.fast import Fast
-from leftmod.recipes.sensitivity import MAX_RATE, measured_rates
-from leftmod.recipes.sliced import SlicedDistance
-from leftmod.recipes.survey import survey
+from leftmod.inference.view import GeneratorView
+from leftmod.metrics.collapse import copies, has_collapsed
+from leftmod.recipes.few_shot.appearance import FeatureMaps
+from leftmod.recipes.few_shot.best_step import BestStep
+from leftmod.recipes.few_shot.fast import Fast
+from leftmod.recipes.few_shot.sensitivity import MAX_RATE, measured_rates
+from leftmod.recipes.few_shot.sliced import SlicedDistance
+from leftmod.recipes.few_shot.survey import survey
 from leftmod.settings import TrainSettings
 from tests.helpers import assert_same
 

@@ -10,7 +10,7 @@ import torch
 
 import leftmod
 from leftmod.models.diffusion import Diffusion
-from leftmod.recipes.denoising import Denoising, FewShotDenoising
+from leftmod.recipes.diffusion import Denoising, FewShotDenoising
 from leftmod.settings import TrainSettings
 from tests.helpers import assert_same, tiny_pipeline, tiny_unet, trainable
 from tests.toy import interrupted_at

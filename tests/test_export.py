@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import leftmod
-from leftmod.sampling import latents
+from leftmod.inference.sampling import latents
 from tests.helpers import (
     learned,
     run,

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import leftmod
-from leftmod.digest import digest
+from leftmod.utils.digest import digest
 from tests.helpers import assert_same, tiny_generator
 
 OLD = Path(__file__).parent / "formats" / "1"

@@ -11,12 +11,12 @@ from torch import nn
 import funit
 from funit.metrics.classifier import Tally
 from funit.metrics.dipd import dipd, structure
+from leftmod.formats.folder import save_base
 from leftmod.images import load_images, to_float
 from leftmod.metrics import resnet
 from leftmod.metrics.features import Features
 from leftmod.metrics.lpips import LPIPS
 from leftmod.models.pixels import IMAGENET
-from leftmod.models.readers.folder import save_base
 from tests.helpers import run_funit, tiny_translator, write_classes
 
 

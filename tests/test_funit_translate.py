@@ -17,8 +17,8 @@ import funit
 import leftmod
 from funit.builtin import CONTENT, LOOKS, MODELS
 from funit.networks.layers import UpConv, channels_last, normalised
+from leftmod.formats.folder import save_base
 from leftmod.images import read_images, to_float, to_levels
-from leftmod.models.readers.folder import save_base
 from tests.helpers import assert_same, run, run_funit, tiny_translator, write_pictures
 
 

@@ -10,8 +10,8 @@ import leftmod
 from funit.recipes import Adversarial
 from funit.settings import FunitSettings
 from funit.training import build
-from leftmod.few_shot import recipe_for
-from leftmod.models.view import GeneratorView
+from leftmod.inference.view import GeneratorView
+from leftmod.jobs.train import recipe_for
 from leftmod.settings import TrainSettings
 from leftmod.training import Step
 from leftmod.training.average import MovingAverage
@@ -47,7 +47,7 @@ def step_without_waiting(recipe, batch):
 def test_a_step_never_waits_for_the_device(base, name, vgg):
     model = base()
     if base is tiny_pipeline:
-        model = leftmod.models.readers.pipelines.from_pipeline(model)
+        model = leftmod.formats.pipelines.from_pipeline(model)
     shots = torch.randint(256, (4, 3, *GeneratorView(model).size), dtype=torch.uint8)
     recipe, _ = recipe_for(leftmod.wrap(model), None, shots, TrainSettings(recipe=name, steps=4))
     step_without_waiting(recipe, list(recipe.data[:4]))

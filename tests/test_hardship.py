@@ -13,7 +13,9 @@ import torch
 
 import funit
 import leftmod
-from leftmod import images, limits, model_folders
+from leftmod import images
+from leftmod.training import model_folders
+from leftmod.utils import limits
 from tests import faults, fuzz
 from tests.helpers import assert_same, learned, run, tiny_generator, write_pictures
 
@@ -104,7 +106,7 @@ def test_a_small_file_cannot_ask_for_much_memory(base, monkeypatch):
     entries = json.loads(config.read_text())
     entries["generator"]["mapping_depth"] = 10**9
     config.write_text(json.dumps(entries))
-    monkeypatch.setattr("leftmod.models.readers.source.MAX_CHECKPOINT_BYTES", 10**5)
+    monkeypatch.setattr("leftmod.formats.source.MAX_CHECKPOINT_BYTES", 10**5)
     for name, message in {
         "views.pt": "smaller than its tensors",
         "memo.pkl": "damaged",

@@ -15,7 +15,7 @@ from huggingface_hub import ModelCard, constants
 from PIL import Image
 
 import leftmod
-from leftmod import cards
+from leftmod.hub import cards
 from leftmod.metrics import lpips
 from tests.helpers import (
     assert_same,

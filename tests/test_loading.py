@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 import leftmod
-from leftmod.models.readers.rosinality import discriminator_key, generator_key
+from leftmod.formats.rosinality import discriminator_key, generator_key
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator
 
 

@@ -17,11 +17,14 @@ import funit.cli
 import leftmod
 from funit import official
 from funit.builtin import CONTENT, LOOKS
-from leftmod import downloads, interface, projection, scoring, training
+from leftmod import interface, training
 from leftmod.builtin import TASKS
 from leftmod.cli import main
+from leftmod.hub import downloads
+from leftmod.jobs import project as projection
+from leftmod.jobs import score as scoring
 from leftmod.models.diffusion import Diffusion
-from leftmod.recipes import fast
+from leftmod.recipes.few_shot import fast
 from tests import helpers
 from tests.nvidia import Persistent, nvidia_state, pickled
 
@@ -54,7 +57,12 @@ def short(monkeypatch, embedded):
     def briefly(recipe, data, steps, *others, **options):
         fit(recipe, data, min(steps, 2), *others, **options)
 
-    for module in ("leftmod.few_shot", "leftmod.sequences", "funit.training", "funit.sharpening"):
+    for module in (
+        "leftmod.jobs.train",
+        "leftmod.jobs.lifelong",
+        "funit.training",
+        "funit.sharpening",
+    ):
         monkeypatch.setattr(f"{module}.fit", briefly)
     monkeypatch.setattr(fast, "MAX_SAMPLES", 8)
     monkeypatch.setattr(fast, "PROJECTION_STEPS", 1)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import leftmod
-from leftmod import downloads
-from leftmod.models.readers import nvidia, rosinality
-from leftmod.models.readers.pickles import unpickle
+from leftmod.formats import nvidia, rosinality
+from leftmod.formats.pickles import unpickle
+from leftmod.hub import downloads
 from tests.helpers import (
     assert_same,
     tiny_discriminator,

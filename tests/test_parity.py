@@ -8,9 +8,9 @@ import torch
 
 import leftmod
 from leftmod.adapters import modulators_of
+from leftmod.formats.lfs_gan import FACTORS
 from leftmod.metrics.lpips import LPIPS
 from leftmod.models.patches import PatchDiscriminator, taps_from_32
-from leftmod.models.readers.lfs_gan import FACTORS
 from tests.helpers import trainable
 
 

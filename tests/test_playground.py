@@ -19,9 +19,10 @@ from playwright.sync_api import expect, sync_playwright
 import funit
 import leftmod
 from funit.builtin import CONTENT
-from leftmod import interface, projection
+from leftmod import interface
 from leftmod.images import to_levels
-from leftmod.origin import record_origin
+from leftmod.jobs import project as projection
+from leftmod.utils.origin import record_origin
 from tests.helpers import learned, run, tiny_generator
 
 ROOT, SCREENSHOT = Path(__file__).parents[1], os.environ.get("SCREENSHOT")

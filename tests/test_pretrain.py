@@ -9,9 +9,9 @@ import leftmod
 from leftmod.images import find_images
 from leftmod.metrics.resnet import ResNet18
 from leftmod.recipes.augmentation import augment
-from leftmod.recipes.cells import Cells
+from leftmod.recipes.pretrain.cells import Cells
+from leftmod.recipes.pretrain.traits import read_traits
 from leftmod.training.checkpoint import saved_run
-from leftmod.traits import read_traits
 from tests.helpers import assert_same, snapshot, write_classes, write_pictures
 from tests.toy import interrupted_at
 

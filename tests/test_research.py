@@ -11,11 +11,11 @@ import torch
 from accelerate.tracking import GeneralTracker
 
 import leftmod
-from leftmod.few_shot import recipe_for
-from leftmod.recipes.baselines import CORRESPONDING
-from leftmod.running_scores import read_scores
+from leftmod.jobs.running_scores import read_scores
+from leftmod.jobs.tables import as_csv, as_latex, as_markdown
+from leftmod.jobs.train import recipe_for
+from leftmod.recipes.few_shot.baselines import CORRESPONDING
 from leftmod.settings import BASELINES, FINE_TUNING, TrainSettings
-from leftmod.tables import as_csv, as_latex, as_markdown
 from tests.helpers import assert_same, run, snapshot, tiny_generator, write_pictures
 from tests.toy import interrupted_at
 
@@ -183,7 +183,7 @@ def test_a_sweep_tabulates_its_runs_and_repeats_none(base, shots, embedded, vgg,
     assert r"a\_1 & finetune" in Path("sweep/results.tex").read_text()
     assert sorted(path.name for path in Path("sweep/figures").iterdir()) == ["a_1.png", "b.png"]
 
-    monkeypatch.setattr("leftmod.sweeps.train", None)
+    monkeypatch.setattr("leftmod.jobs.sweep.train", None)
     assert json.loads(run(*command).stdout)["results"] == results
     assert "made with another steps" in run(*command, "--steps", 3).output
 

@@ -16,13 +16,13 @@ from torch.nn import functional as F
 
 import leftmod
 from leftmod.builtin import TASKS
+from leftmod.formats.folder import save_base
 from leftmod.images import to_float, to_levels
+from leftmod.inference.sampling import latents
 from leftmod.metrics import features
 from leftmod.metrics.distances import frechet_distance, kid, precision, recall
 from leftmod.metrics.diversity import Clusters
 from leftmod.metrics.lpips import LPIPS
-from leftmod.models.readers.folder import save_base
-from leftmod.sampling import latents
 from tests.helpers import learned, run, tiny_discriminator, tiny_generator, write_pictures
 
 
@@ -300,7 +300,7 @@ def test_each_kind_of_device_has_its_own_cached_features(embedded):
 
 
 def test_evaluate_scores_each_task_the_base_and_blends(base, shots, embedded, monkeypatch):
-    monkeypatch.setattr("leftmod.scoring.scoring_lpips", lambda _: lambda x: x.flatten(1))
+    monkeypatch.setattr("leftmod.jobs.score.scoring_lpips", lambda _: lambda x: x.flatten(1))
     save_base(Path("other"), tiny_generator(1), tiny_discriminator(), {})
     store, model = leftmod.AdapterStore(), leftmod.load_generator(base)
     for task in "ab":

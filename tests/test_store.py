@@ -10,10 +10,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import leftmod
-from leftmod.adapter_config import AdapterConfig
-from leftmod.models.readers.folder import save_base
-from leftmod.models.readers.lfs_gan import FACTORS
-from leftmod.models.readers.rosinality import generator_key
+from leftmod.formats.folder import save_base
+from leftmod.formats.lfs_gan import FACTORS
+from leftmod.formats.rosinality import generator_key
+from leftmod.store.config import AdapterConfig
 from tests.helpers import assert_same, learned, snapshot, tiny_generator, train_briefly, trainable
 
 WEIGHTS, CONFIG = Path("saved/adapter_model.safetensors"), Path("saved/adapter_config.json")

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import leftmod
-from leftmod.adapter_files import Adapter
+from leftmod.store.adapter import Adapter
 from tests.helpers import assert_same, trainable
 
 pytestmark = [

@@ -5,7 +5,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import leftmod
-from leftmod.models.convolution import conv3x3, conv_up
+from leftmod.models.ops.convolution import conv3x3, conv_up
 from leftmod.models.stylegan2.resample import blur, upsample
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
 

@@ -8,8 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import leftmod
 from leftmod.builtin import BASES, TASKS
-from leftmod.recipes.fast import Fast
-from leftmod.recipes.mode_seeking import mode_seeking_loss
+from leftmod.recipes.few_shot.fast import Fast
+from leftmod.recipes.few_shot.mode_seeking import mode_seeking_loss
 from leftmod.settings import MODE_TERMS
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, write_pictures
 from tests.toy import interrupted_at
@@ -183,7 +183,7 @@ def test_a_loss_that_stays_nan_stops_an_fp16_run(base, shots, monkeypatch):
 
 def concluding_with(monkeypatch, before, after):
     drawn = iter([before, after])
-    monkeypatch.setattr("leftmod.few_shot.generate", lambda *_: next(drawn))
+    monkeypatch.setattr("leftmod.jobs.train.generate", lambda *_: next(drawn))
 
 
 def test_a_collapsed_result_is_refused_and_the_stored_adapter_stays(base, shots, monkeypatch):

@@ -30,6 +30,6 @@ def translator_with(
 
 
 def on_best_device(translator: "Translator") -> "Translator":
-    from leftmod.devices import best_device
+    from leftmod.utils.devices import best_device
 
     return translator.to(best_device())

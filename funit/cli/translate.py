@@ -9,8 +9,8 @@ import funit
 from funit.builtin import CONTENT, LOOKS
 from funit.cli import models
 from leftmod.cli import common
-from leftmod.files import replacing
 from leftmod.store import AdapterStore
+from leftmod.utils.files import replacing
 
 LIKE_HELP = (
     f"A folder of the class's pictures, one picture, or a built-in look: {', '.join(LOOKS)}."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leftmod.extras import optional
+from leftmod.utils.extras import optional
 
 PENALTY = 10  # Of the squared weights, against the summed log loss.
 

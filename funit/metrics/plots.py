@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from leftmod.extras import optional
-from leftmod.files import replacing
-from leftmod.plots import require_plotting
+from leftmod.jobs.plots import require_plotting
+from leftmod.utils.extras import optional
+from leftmod.utils.files import replacing
 
 MARKERS = "os^Dv"
 

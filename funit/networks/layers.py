@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.convolution import conv3x3
+from leftmod.models.ops.convolution import conv3x3
 from leftmod.models.stylegan2.resample import channels_last as channels_last
 
 

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 
-from leftmod.models.readers import folder
-from leftmod.models.readers.source import Source
-from leftmod.models.readers.weights import NoDiscriminatorError
-from leftmod.models.writers.onnx import write_onnx
+from leftmod.formats import folder
+from leftmod.formats.onnx import write_onnx
+from leftmod.formats.source import Source
+from leftmod.formats.weights import NoDiscriminatorError
 from leftmod.settings import DEFAULT_STEPS, PretrainSettings, TrainSettings
 
 if TYPE_CHECKING:
-    from leftmod.recipes.few_shot import FewShot
-    from leftmod.recipes.stages import Stages
+    from leftmod.recipes.few_shot.base import FewShot
+    from leftmod.recipes.pretrain.stages import Stages
 
 Writer = Callable[[Any, Path], None]
 
@@ -69,9 +69,9 @@ class Backbone:
         self, generator: Any, discriminator: Any, shots: Tensor, settings: TrainSettings
     ) -> FewShot:
         """Return what trains the generator's active task on uint8 shots [n, 3, h, w]."""
-        from leftmod.recipes.baselines import Augmented, Correspondence
-        from leftmod.recipes.fast import Fast
-        from leftmod.recipes.paper import Paper
+        from leftmod.recipes.few_shot.baselines import Augmented, Correspondence
+        from leftmod.recipes.few_shot.fast import Fast
+        from leftmod.recipes.few_shot.paper import Paper
 
         kinds: dict[str, Any] = {"fast": Fast, "paper": Paper, "cdc": Correspondence}
         return kinds.get(settings.recipe, Augmented)(generator, discriminator, shots, settings)
@@ -89,6 +89,6 @@ class Backbone:
         raise ValueError(f"The backbone {self.name!r} cannot be pretrained. Pass another --arch.")
 
     def pretrain(self, generator: Any, discriminator: Any, stages: Stages) -> None:
-        from leftmod.recipes.from_scratch import pretrain_gan
+        from leftmod.recipes.pretrain.from_scratch import pretrain_gan
 
         pretrain_gan(generator, discriminator, stages)

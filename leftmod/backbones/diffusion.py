@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import Tensor, nn
 
 from leftmod.backbones.base import Backbone, Writer
-from leftmod.extras import optional
+from leftmod.formats import pipelines
+from leftmod.formats.pipelines import write_pipeline
+from leftmod.formats.resolve import open_network
+from leftmod.formats.source import Source
 from leftmod.models.diffusion import Diffusion, zoom_of
-from leftmod.models.readers import pipelines
-from leftmod.models.readers.source import Source
-from leftmod.models.writers.pipelines import write_pipeline
-from leftmod.opening import open_network
 from leftmod.settings import DEFAULT_AUTOENCODER, DIFFUSION_STEPS, PretrainSettings, TrainSettings
+from leftmod.utils.extras import optional
 
 if TYPE_CHECKING:
-    from leftmod.recipes.few_shot import FewShot
-    from leftmod.recipes.stages import Stages
+    from leftmod.recipes.few_shot.base import FewShot
+    from leftmod.recipes.pretrain.stages import Stages
 
 
 class PixelDiffusion(Backbone):
@@ -43,7 +43,7 @@ class PixelDiffusion(Backbone):
     def recipe(
         self, generator: Diffusion, discriminator: None, shots: Tensor, settings: TrainSettings
     ) -> FewShot:
-        from leftmod.recipes.denoising import FewShotDenoising
+        from leftmod.recipes.diffusion import FewShotDenoising
 
         return FewShotDenoising(generator, shots, settings)
 
@@ -79,7 +79,7 @@ class PixelDiffusion(Backbone):
         return Diffusion(unet, scheduler, autoencoder), None
 
     def pretrain(self, generator: Diffusion, discriminator: None, stages: Stages) -> None:
-        from leftmod.recipes.denoising import pretrain_diffusion
+        from leftmod.recipes.diffusion import pretrain_diffusion
 
         pretrain_diffusion(generator, stages)
 

@@ -7,10 +7,10 @@ from typing import ClassVar
 from torch import nn
 
 from leftmod.backbones.base import Backbone, Writer
-from leftmod.models.readers import nvidia, rosinality
-from leftmod.models.readers.source import Source
+from leftmod.formats import nvidia, rosinality
+from leftmod.formats.rosinality import write_rosinality
+from leftmod.formats.source import Source
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator, GeneratorConfig
-from leftmod.models.writers.rosinality import write_rosinality
 from leftmod.settings import PretrainSettings
 
 

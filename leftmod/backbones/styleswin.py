@@ -3,8 +3,8 @@
 from torch import nn
 
 from leftmod.backbones.base import Backbone
-from leftmod.models.readers import styleswin
-from leftmod.models.readers.source import Source
+from leftmod.formats import styleswin
+from leftmod.formats.source import Source
 from leftmod.models.stylegan2 import DiscriminatorConfig
 from leftmod.models.styleswin import SwinConfig, SwinGenerator, WaveletDiscriminator
 from leftmod.settings import PretrainSettings

@@ -9,9 +9,9 @@ from typing import Any, get_args, get_type_hints
 
 import click
 
-from leftmod.extras import MissingExtraError
 from leftmod.settings import RunSettings, takes_several
 from leftmod.store import DEFAULT_STORE
+from leftmod.utils.extras import MissingExtraError
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 PATH = click.Path(path_type=Path)

@@ -7,8 +7,8 @@ import click
 
 import leftmod
 from leftmod.cli import common, tasks
-from leftmod.files import replacing
 from leftmod.store import AdapterStore
+from leftmod.utils.files import replacing
 
 
 @click.command(cls=common.Command)
@@ -45,7 +45,7 @@ def compare(
     from tqdm import tqdm
 
     from leftmod.grids import grid
-    from leftmod.origin import base_name
+    from leftmod.utils.origin import base_name
 
     rows = {}
     everything = {f"{base_name(generator)} (the base)": tasks.Choice(), **choices}

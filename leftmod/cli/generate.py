@@ -48,7 +48,7 @@ def generate(
     from tqdm import tqdm
 
     from leftmod.images import to_picture
-    from leftmod.sampling import generate_batches
+    from leftmod.inference.sampling import generate_batches
 
     images = chain.from_iterable(generate_batches(generator, seeds, **options))
     for path, image in zip(

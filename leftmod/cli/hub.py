@@ -49,7 +49,7 @@ def push(
       leftmod push sketches USER/sketches
       leftmod push ./my-base USER/my-base
     """
-    from leftmod.loading import holds_a_model
+    from leftmod.jobs.load import holds_a_model
 
     adapters = AdapterStore(store)
     if task not in adapters and (task in BASES or holds_a_model(Path(task).expanduser())):

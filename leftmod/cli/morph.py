@@ -7,8 +7,8 @@ import click
 
 import leftmod
 from leftmod.cli import common, tasks
-from leftmod.files import replacing
 from leftmod.store import AdapterStore
+from leftmod.utils.files import replacing
 
 SUFFIXES = (".gif", ".webp", ".png")
 FRAME_MS, PAUSE_MS = 60, 600

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from leftmod.cli import common, tasks
-from leftmod.origin import shared_name
 from leftmod.store import AdapterStore
+from leftmod.utils.origin import shared_name
 
 
 @click.command(cls=common.Command)

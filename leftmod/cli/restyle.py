@@ -7,9 +7,9 @@ import click
 
 import leftmod
 from leftmod.cli import common, tasks
-from leftmod.files import replacing
 from leftmod.settings import PROJECTION_STEPS
 from leftmod.store import AdapterStore, folder_name
+from leftmod.utils.files import replacing
 
 
 @click.command(cls=common.Command)

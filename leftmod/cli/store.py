@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from leftmod.adapter_config import WEIGHTS_NAME
 from leftmod.cli import common
 from leftmod.store import AdapterStore
+from leftmod.store.config import WEIGHTS_NAME
 
 
 @click.command("list", cls=common.Command)

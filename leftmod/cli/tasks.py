@@ -122,7 +122,7 @@ def generator_with(tasks: Iterable[str], base: str | None, store: AdapterStore) 
         raise ValueError(f"{task!r} is a translator's task. Pass it to funit translate --task.")
     generator = leftmod.load_generator(base or next(iter(bases.values()), DEFAULT_BASE))
 
-    from leftmod.devices import best_device
+    from leftmod.utils.devices import best_device
 
     return store.load_all(generator, bases).to(best_device())
 

@@ -9,7 +9,7 @@ import click
 import leftmod
 from leftmod.builtin import BASES, DEFAULT_BASE, TASKS
 from leftmod.cli import common, scores
-from leftmod.downloads import NAMED
+from leftmod.hub.downloads import NAMED
 from leftmod.settings import RUNNING_SAMPLES, SCORE_EVERY, TrainSettings
 from leftmod.store import AdapterStore
 

@@ -15,12 +15,12 @@ from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from leftmod import hub
-from leftmod.devices import best_device
-from leftmod.digest import digest
-from leftmod.extras import optional
-from leftmod.files import write_atomically
 from leftmod.metrics import resnet
 from leftmod.models.pixels import IMAGENET, per_channel
+from leftmod.utils.devices import best_device
+from leftmod.utils.digest import digest
+from leftmod.utils.extras import optional
+from leftmod.utils.files import write_atomically
 
 DINO_REPO = "facebook/dinov2-small"
 CPU_BATCH, GPU_BATCH = 8, 64

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from leftmod import hub
 from leftmod.metrics.features import in_float32
-from leftmod.models.convolution import conv3x3
+from leftmod.models.ops.convolution import conv3x3
 from leftmod.models.pixels import IMAGENET, per_channel
 
 VGG_REPO = "timm/vgg16.tv_in1k"

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leftmod.extras import optional
-from leftmod.models.convolution import fast_convolutions
+from leftmod.models.ops.convolution import fast_convolutions
 from leftmod.settings import SAMPLING_STEPS
+from leftmod.utils.extras import optional
 
 # These schedulers add noise as they go, so a latent would not decide its image.
 _NOISY = re.compile("DDPM|Ancestral|SDE|LCM|TCD|SASolver", re.IGNORECASE)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from leftmod.modes import evaluating
+from leftmod.utils.modes import evaluating
 
 
 class ForeignDiscriminator(nn.Module):

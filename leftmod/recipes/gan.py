@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from leftmod.models.view import GeneratorView
+from leftmod.inference.view import GeneratorView
 from leftmod.training import Losses
 
 R1_EVERY = 16

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.utils.serialization import config
 
-from leftmod.files import raise_if_out_of_memory, remove_scratch, replacing
 from leftmod.training.average import MovingAverage
 from leftmod.training.processes import from_main
 from leftmod.training.recipe import Recipe
 from leftmod.training.step import parameters_of
+from leftmod.utils.files import raise_if_out_of_memory, remove_scratch, replacing
 
 FORMAT = 1
 FILE_NAME = "checkpoint.pt"

@@ -12,9 +12,7 @@ from accelerate.utils import broadcast, send_to_device
 from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
-from leftmod.devices import computing_in, fastest_dtype
 from leftmod.grids import grid
-from leftmod.memory import reusing_memory
 from leftmod.settings import RunSettings
 from leftmod.training.average import MovingAverage
 from leftmod.training.checkpoint import Checkpoint
@@ -24,6 +22,8 @@ from leftmod.training.progress import PROJECT, Callback, Progress, trackers
 from leftmod.training.recipe import Recipe
 from leftmod.training.step import Step
 from leftmod.training.stepper import Stepper
+from leftmod.utils.devices import computing_in, fastest_dtype
+from leftmod.utils.memory import reusing_memory
 
 LOG_EVERY = 20  # Reading a loss makes the host wait for the device, so it is not done every step.
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

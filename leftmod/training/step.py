@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from leftmod.devices import computing_in
+from leftmod.utils.devices import computing_in
 
 Losses = dict[str, Tensor]
 Game = Callable[[Any], Sequence[Losses]]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leftmod.models.convolution import conv3x3, conv_up
+from leftmod.models.ops.convolution import conv3x3, conv_up
 from leftmod.models.stylegan2.layers import (
     ACTIVATION_GAIN,
     EPSILON,

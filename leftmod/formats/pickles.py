@@ -1,0 +1,106 @@
+"""NVIDIA's pickles as plain data. Nothing that a file names is imported, and its source is ignored.
+
+Each of the few globals that such files use has a stand-in here, and any other is refused.
+"""
+
+import io
+import math
+import pickle
+import pickletools
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leftmod.utils.limits import MAX_PICKLE_OPERATIONS
+
+
+class Record(dict[str, Any]):
+    """The attributes of a TensorFlow network or a torch module."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.update(state)
+
+
+class Array:
+    """A numpy array's `tensor`. numpy's own unpickling trusts the state that it is given."""
+
+    tensor: Tensor
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *_, shape, dtype, fortran, content = state
+        self.fill(content, dtype, shape, "F" if fortran else "C")
+
+    def fill(self, content: bytes, dtype: "_Dtype", shape: Any, order: str) -> Self:
+        values = dtype.read(content).reshape(shape, order=order)
+        self.tensor = torch.from_numpy(values.astype(np.float32, order="C"))
+        return self
+
+
+class _Dtype:
+    def __init__(self, code: str, *_: Any) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.code = state[1] + self.code  # The byte order.
+
+    def read(self, content: bytes) -> Any:
+        return np.frombuffer(content, np.dtype(str(self.code)))  # It refuses object dtypes.
+
+
+def _storage(content: bytes) -> Tensor:
+    """The bytes are a second pickle, which torch reads under the same rule."""
+    storage = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    return torch.empty(0, dtype=storage.dtype).set_(storage._untyped_storage)
+
+
+def _tensor(storage: Tensor, offset: int, shape: Any, stride: Any, *_: Any) -> Tensor:
+    if math.prod(shape) > len(storage):
+        raise ValueError("A tensor is larger than its storage.")
+    return storage.as_strided(shape, stride, offset)
+
+
+_CLASSES: dict[str, type] = {
+    "builtins.set": set,
+    "collections.OrderedDict": OrderedDict,
+    "dnnlib.tflib.network.Network": Record,
+    "dnnlib.util.EasyDict": Record,
+    "numpy.dtype": _Dtype,
+    "numpy.ndarray": Array,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "numpy.core.multiarray._reconstruct": lambda *_: Array(),
+    "numpy.core.multiarray.scalar": lambda dtype, content: dtype.read(content).item(),
+    "numpy.core.numeric._frombuffer": lambda *arguments: Array().fill(*arguments),
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch.storage._load_from_bytes": _storage,
+    "torch_utils.persistence._reconstruct_persistent_obj": lambda meta: Record(meta["state"]),
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        key = f"{module}.{name}".replace("numpy._core.", "numpy.core.")
+        if key in _CLASSES:
+            return _CLASSES[key]
+        if key in _FUNCTIONS:  # A new function each time, since a pickle can set attributes on it.
+            return lambda *arguments: _FUNCTIONS[key](*arguments)
+        raise pickle.UnpicklingError(f"Unsupported global: GLOBAL {key}")  # As torch words it.
+
+
+def unpickle(file: BinaryIO) -> Any:
+    if file.read(1) != pickle.PROTO:  # So that another kind of file is not read in.
+        raise pickle.UnpicklingError("It is not a binary pickle.")
+    file.seek(0)
+    content = io.BytesIO(file.read())
+    # The unpickler allocates whatever a length or a memo index asks for, so those are checked.
+    argument: Any
+    for count, (operation, argument, _) in enumerate(pickletools.genops(content)):
+        if count > MAX_PICKLE_OPERATIONS or ("PUT" in operation.name and argument > count + 1):
+            raise pickle.UnpicklingError("The pickle is larger than any network's.")
+    content.seek(0)
+    return _Unpickler(content).load()

@@ -1,0 +1,139 @@
+"""Images from seeds."""
+
+import math
+import operator
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from numbers import Integral
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from leftmod.adapters import bare, not_training
+from leftmod.inference.view import GeneratorView
+from leftmod.models.stylegan2 import Generator as StyleGAN2
+from leftmod.models.stylegan2.styled import StyledGenerator
+from leftmod.settings import MAX_SEED
+from leftmod.utils.devices import computing_in, fastest_dtype
+from leftmod.utils.memory import reusing_memory
+from leftmod.utils.modes import evaluating
+
+# Pixels in a batch.
+_CPU_PIXELS = 256 * 256
+_GPU_PIXELS = 32 * 256 * 256
+Labels = int | Sequence[int] | Tensor | None
+Noise = Literal["stored", "random"]
+
+
+def generate(
+    generator: nn.Module,
+    seeds: Iterable[int],
+    *,
+    dtype: torch.dtype | None = None,
+    truncation: float = 1.0,
+    labels: Labels = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    noise: Noise = "stored",
+) -> Tensor:
+    """Return one image per seed, as float32 [n, 3, h, w] in [-1, 1] on the CPU.
+
+    `dtype` is the precision to compute in, by default the fastest that the device has natively.
+    `labels` is a class index for all images or for each, by default the seed modulo the classes.
+    `steps` is a diffusion model's number of sampling steps. The generator runs in eval mode.
+
+    With `noise="stored"`, all of a StyleGAN2's images share the noise maps that it stores. With
+    "random", each has its own, which follow from its seed. A foreign generator that draws random
+    numbers itself is then seeded for each batch. The caller's random state stays as it was.
+    """
+    options: dict[str, Any] = {"truncation": truncation, "steps": steps, "noise": noise}
+    return torch.cat(list(generate_batches(generator, seeds, dtype, labels, batch_size, **options)))
+
+
+def generate_batches(
+    generator: nn.Module,
+    seeds: Iterable[int],
+    dtype: torch.dtype | None = None,
+    labels: Labels = None,
+    batch_size: int | None = None,
+    *,
+    noise: Noise = "stored",
+    **options: Any,
+) -> Generator[Tensor, None, None]:
+    """Yield `generate`'s images a batch at a time, so that memory does not grow with the count."""
+    seeds = _checked(seeds)
+    if noise not in get_args(Noise):
+        raise ValueError(f"Unknown noise {noise!r}. Choose {' or '.join(get_args(Noise))}.")
+    with _seeding(generator, noise, seeds[:1]):  # The view may run the generator once.
+        view = GeneratorView(generator)
+    weight = view.weight
+    if batch_size is None:
+        pixels = _CPU_PIXELS if weight.is_cpu else _GPU_PIXELS
+        least = 8 if isinstance(view.model, StyleGAN2) else 2  # It draws large maps one by one.
+        batch_size = max(least, pixels // math.prod(view.size))
+    if batch_size < 1:
+        raise ValueError(f"The batch size must be 1 or more, not {batch_size}.")
+    if not math.isfinite(truncation := options.pop("truncation", 1)):
+        raise ValueError(f"The truncation must be a number, such as 0.7, not {truncation}.")
+    options |= {"truncation": None if truncation == 1 else truncation}
+    options |= {"labels": (labels := _labels(view, seeds, labels))}
+    options = {name: value for name, value in options.items() if value is not None}
+    for name in options:
+        view.require(name)
+    with evaluating(generator), not_training(generator), reusing_memory():
+        for start in range(0, len(seeds), batch_size):
+            batch = slice(start, start + batch_size)
+            if labels is not None:
+                options["labels"] = labels[batch]
+            if noise == "random" and isinstance(view.model, StyleGAN2):
+                options["noise"] = view.model.seeded_noise(seeds[batch])
+            with (
+                torch.no_grad(),
+                _seeding(generator, noise, seeds[batch]),
+                computing_in(dtype or fastest_dtype(weight.device), weight.device),
+            ):
+                images = view.images(_latents_for(view, seeds[batch]).to(weight), **options)
+            yield images.float().clamp(-1, 1).contiguous().cpu()
+
+
+def latents(seeds: Iterable[int], z_dim: int) -> Tensor:
+    """Return [n, z_dim]: for each seed, the latent that NVIDIA's StyleGAN2 tools give it."""
+    rows = [np.random.RandomState(seed).randn(z_dim) for seed in seeds]
+    return torch.from_numpy(np.stack(rows)).float()
+
+
+def _seeding(generator: nn.Module, noise: Noise, seeds: list[int]) -> AbstractContextManager[None]:
+    """Seed the random numbers that a generator may draw itself. Ours draw none in eval mode."""
+    if noise == "stored" or isinstance(bare(generator), StyledGenerator):
+        return nullcontext()
+
+    from leftmod.training.order import seeded  # Its package takes long to import.
+
+    return seeded(*seeds, device=next((each.device for each in generator.parameters()), None))
+
+
+def _latents_for(view: GeneratorView, seeds: list[int]) -> Tensor:
+    own = getattr(view.model, "seeded_latents", None)
+    return own(seeds) if own else latents(seeds, view.z_dim)
+
+
+def _labels(view: GeneratorView, seeds: list[int], labels: Labels) -> Tensor | None:
+    if labels is None and not view.classes:
+        return None
+    given = torch.tensor(seeds) % view.classes if labels is None else torch.as_tensor(labels)
+    if given.numel() not in (1, len(seeds)) or given.ndim > 1 or given.is_floating_point():
+        raise ValueError(f"Pass one class index, or one for each of the {len(seeds)} seeds.")
+    if view.classes and not 0 <= given.min() <= given.max() < view.classes:
+        raise ValueError(f"This generator's labels run from 0 to {view.classes - 1}.")
+    return given.to(view.weight.device, torch.long).expand(len(seeds))
+
+
+def _checked(seeds: Iterable[int]) -> list[int]:
+    if isinstance(seeds, Integral):
+        raise ValueError(f"`seeds` holds one seed per image. Pass [{seeds}] or range({seeds}).")
+    listed = [operator.index(seed) for seed in seeds]
+    if not listed or min(listed) < 0 or max(listed) > MAX_SEED:
+        raise ValueError(f"Pass one or more seeds, each from 0 to {MAX_SEED}.")
+    return listed

@@ -1,0 +1,1 @@
+"""One module for each public verb, and what those modules share."""

@@ -1,0 +1,46 @@
+"""Writing a model, with its active weights baked in, for other tools."""
+
+from pathlib import Path
+
+from torch import nn
+
+from leftmod.adapters import bare, merge
+from leftmod.backbones import backbone_of
+from leftmod.utils.files import replacing
+
+_BY_SUFFIX = {
+    ".onnx": "onnx",
+    ".pt": "rosinality",
+    ".pth": "rosinality",
+    ".pkl": "pickle",
+    ".safetensors": "safetensors",
+}
+
+
+def export(
+    generator: nn.Module, out: str | Path, format: str | None = None, *, overwrite: bool = False
+) -> Path:
+    """Write the active task or blend as a plain model, and return its path.
+
+    `format` is "rosinality", "diffusers" or "onnx". By default it is the one that the suffix of
+    `out` names, or else the base's own.
+    """
+    out, generator = Path(out).expanduser(), bare(generator)
+    backbone = backbone_of(generator)
+    format = format or _BY_SUFFIX.get(out.suffix, next(iter(backbone.writers)))
+    if format not in backbone.writers:
+        raise ValueError(
+            f"The format {format!r} does not suit {backbone.name}. "
+            f"Choose {' or '.join(backbone.writers)}, with --format or the suffix of --out."
+        )
+    occupied = any(out.iterdir()) if out.is_dir() else out.exists()
+    if occupied and not overwrite:
+        raise FileExistsError(f"{out} exists. Choose another --out, or pass --overwrite.")
+    with replacing(out) as scratch:
+        backbone.writers[format](merge(generator).cpu().float().eval(), scratch)
+        if out.exists() and out.is_dir() != scratch.is_dir():
+            kind = "folder" if scratch.is_dir() else "file"
+            raise ValueError(
+                f"The format {format!r} is a {kind}, and {out} is not. Pass another --out."
+            )
+    return out

@@ -1,0 +1,1 @@
+"""Convolutions, computed by whichever method is fastest."""

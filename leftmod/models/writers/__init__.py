@@ -1,1 +1,0 @@
-"""Merged models out, for other tools."""

@@ -1,0 +1,1 @@
+"""The recipes that teach a GAN a new domain from a few pictures."""

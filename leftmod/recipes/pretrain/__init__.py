@@ -1,0 +1,1 @@
+"""The recipes that train a new GAN base."""

@@ -1,0 +1,213 @@
+"""A folder of adapters, one per task. Only saving and loading import torch."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from leftmod.builtin import BASES
+from leftmod.hub.downloads import NAMED
+from leftmod.store.config import CONFIG_NAME, WEIGHTS_NAME, AdapterConfig
+from leftmod.utils.files import exclusively, remove_scratch, write_atomically
+from leftmod.utils.origin import origin_of, shared_name
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from leftmod.adapters import Model
+    from leftmod.store.adapter import Adapter
+
+DEFAULT_STORE = "adapters"
+MAX_NAME_BYTES = 200
+# What a file system forbids, or would read as a way out, a hidden file or the runs' folder.
+_UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^[._]|[. ]$')
+
+
+def folder_name(task: str) -> str:
+    """Return a task's name as one harmless part of a path."""
+    name = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", task)
+    if not task.strip() or len(name.encode()) > MAX_NAME_BYTES:
+        raise ValueError(f"A task's name must take 1 to {MAX_NAME_BYTES} bytes, unlike {task!r}.")
+    return name
+
+
+class AdapterStore:
+    """`<task>/` holds what can be shared, and `_runs/<task>/` what belongs to this machine.
+
+    Any number of processes can use one store. Writers of one task take turns, and readers never
+    wait.
+    """
+
+    def __init__(self, path: str | Path = DEFAULT_STORE) -> None:
+        self.path = Path(path).expanduser()
+        if self.path.is_file():
+            raise NotADirectoryError(f"The store {self.path} is a file. Pass a folder.")
+
+    def tasks(self, base: str | None = None) -> list[str]:
+        """List all tasks, or those of the base that `leftmod list` calls `base`."""
+        names = (path.parent.name for path in self.path.glob(f"*/{CONFIG_NAME}"))
+        tasks = sorted(unquote(name) for name in names if not name.startswith((".", "_")))
+        return [task for task in tasks if base is None or self.config(task).base == base]
+
+    def __contains__(self, task: str) -> bool:
+        return (self.folder(task) / CONFIG_NAME).exists()
+
+    def folder(self, task: str) -> Path:
+        return self.path / folder_name(task)
+
+    def run_folder(self, task: str) -> Path:
+        """Return where the task's logs, sample grids and checkpoint go."""
+        return self.path / "_runs" / folder_name(task)
+
+    def picture(self, task: str) -> Path:
+        """Return where training draws its result. It shows the shots, so it is not for sharing."""
+        return self.run_folder(task) / "comparison.png"
+
+    def model_folder(self, task: str) -> Path:
+        """Return where a baseline that trains every weight leaves its result, which is a base."""
+        return self.run_folder(task) / "model"
+
+    def has_model(self, task: str) -> bool:
+        return task not in self and (self.model_folder(task) / "config.json").exists()
+
+    def config(self, task: str) -> AdapterConfig:
+        return AdapterConfig.read(self._existing(task))
+
+    def require_free(self, task: str) -> None:
+        if task in self or self.has_model(task):
+            raise FileExistsError(
+                f"The task {task!r} already exists in {self.path}. Choose another name, "
+                "or pass --overwrite (overwrite=True in Python) to replace it."
+            )
+
+    def save(
+        self,
+        model: nn.Module,
+        task: str,
+        overwrite: bool = False,
+        *,
+        training: Mapping[str, Any] | None = None,
+    ) -> Path:
+        """Store one of a model's tasks, and return its folder."""
+        from leftmod.adapters import bare
+        from leftmod.store.adapter import Adapter
+
+        return self.add(Adapter.of(model, task, training), task, overwrite, origin_of(bare(model)))
+
+    def add(self, adapter: Adapter, task: str, overwrite: bool, origin: str | None = None) -> Path:
+        """Store an adapter under a name, and note where its base lies."""
+        folder, record = self.folder(task), self._base_record(task)
+        with self._writing(task):
+            if not overwrite:
+                self.require_free(task)
+            remove_scratch(folder)
+            # Until the adapter has been replaced, the record must serve the old one too.
+            write_atomically(record, os.fsencode("\0".join([*_entries(record), origin or ""])))
+            adapter.write(folder)
+            if origin:
+                write_atomically(record, os.fsencode(origin))
+        return folder
+
+    def load(self, model: Model, task: str, *, trainable: bool = False) -> Model:
+        """Add a stored task to a model, and activate it."""
+        return self.load_all(model, [task], trainable=trainable)
+
+    def load_all(
+        self, model: Model, tasks: Iterable[str] | None = None, *, trainable: bool = False
+    ) -> Model:
+        """Add many tasks, or all, faster than one by one. The last is left active."""
+        from leftmod.store.adapter import Adapter, Host
+
+        host = Host(model)
+        for task in self.tasks() if tasks is None else tasks:
+            folder = self._existing(task)
+            host.add(Adapter.read(folder), folder, task, trainable, check_base=True)
+        return model
+
+    def delete(self, task: str) -> None:
+        """Remove a task, finished or not, and its runs. Others' files in its folder stay."""
+        folder = self.folder(task) if self.run_folder(task).exists() else self._existing(task)
+        with self.training(task), self._writing(task):
+            if folder.is_symlink():
+                folder.unlink()
+            for name in (CONFIG_NAME, WEIGHTS_NAME):  # In this order, no half of a task is seen.
+                (folder / name).unlink(missing_ok=True)
+            remove_scratch(folder)
+            with suppress(OSError):
+                folder.rmdir()
+            shutil.rmtree(self.run_folder(task), ignore_errors=True)
+
+    def base_of(self, task: str) -> str:
+        """Return where the task's base lies, as far as the store knows, or else the base's name."""
+        config = self.config(task)
+
+        def records() -> Iterator[Path]:
+            yield self._base_record(task)
+            if config.base not in (*BASES, *NAMED):  # A pulled task has no record of its own.
+                yield from self.path.glob("_runs/*/base.txt")
+
+        origins = (origin for record in records() for origin in _entries(record))
+        known = (origin for origin in origins if shared_name(origin) == config.base)
+        return config.base_source if config.base_revision else next(known, config.base)
+
+    def note_shots(self, task: str, folder: Path) -> None:
+        """Note where the pictures lie that the task, as it is stored now, was trained on."""
+        note = f"{self._version(task)}\0{folder.expanduser().resolve()}"
+        write_atomically(self.run_folder(task) / "shots.txt", os.fsencode(note))
+
+    def shots_of(self, task: str) -> Path | None:
+        """Return that folder, unless it is gone or the task has been replaced."""
+        checksum = self._version(task)
+        match _entries(self.run_folder(task) / "shots.txt"):
+            case [noted, folder] if noted == checksum and Path(folder).is_dir():
+                return Path(folder)
+        return None
+
+    @contextmanager
+    def training(self, task: str, overwrite: bool = True) -> Iterator[None]:
+        """Keep the task's run folder to this process, or raise if another has it."""
+        refusal = f"Another process is training {task!r} in {self.path}"
+        with exclusively(self._lock_file(task, "train"), refusal):
+            if not overwrite:  # Another run may have finished since this one began.
+                self.require_free(task)
+            yield
+
+    def _version(self, task: str) -> str:
+        return "model" if self.has_model(task) else self.config(task).checksum
+
+    def _writing(self, task: str) -> AbstractContextManager[object]:
+        from filelock import FileLock
+
+        return FileLock(self._lock_file(task, "write"))
+
+    def _lock_file(self, task: str, purpose: str) -> Path:
+        return self.path / "_runs" / ".locks" / f"{folder_name(task)}.{purpose}"
+
+    def _base_record(self, task: str) -> Path:
+        return self.run_folder(task) / "base.txt"
+
+    def _existing(self, task: str) -> Path:
+        if task not in self:
+            if self.has_model(task):
+                raise ValueError(
+                    f"{task!r} is a whole model, and no adapter. Use it alone in generate or "
+                    f"evaluate, or pass --base {self.model_folder(task)}."
+                )
+            names = ", ".join(self.tasks())
+            raise FileNotFoundError(
+                f"There is no task {task!r} in {self.path}. "
+                + (f"It holds: {names}." if names else "Train it first, or pass another --store.")
+            )
+        return self.folder(task)
+
+
+def _entries(record: Path) -> list[str]:
+    with suppress(FileNotFoundError):
+        return [entry for entry in os.fsdecode(record.read_bytes()).split("\0") if entry]
+    return []
