@@ -63,18 +63,18 @@ def gan_step(
     name: str, size: int, dtype: torch.dtype, device: torch.device, compiled: bool = False
 ) -> Work:
     generator, shots = leftmod.wrap(stylegan2(size).to(device)), _noise(SHOTS, size)
-    critic = Discriminator(DiscriminatorConfig(widths=widths(size)))
+    discriminator = Discriminator(DiscriminatorConfig(widths=widths(size)))
     settings = TrainSettings(recipe=name, steps=1)  # So the survey, which is not timed, is short.
-    recipe, _ = recipe_for(generator, critic, shots, settings)
+    recipe, _ = recipe_for(generator, discriminator, shots, settings)
     if compiled:
         generator.get_submodule("synthesis").compile()
     return _steps(recipe, [shots[:BATCH].to(device)], dtype, CYCLE)
 
 
 def whole_run(dtype: torch.dtype, device: torch.device) -> Work:
-    critic = Discriminator(DiscriminatorConfig(widths=widths(256)))
+    discriminator = Discriminator(DiscriminatorConfig(widths=widths(256)))
     options = {"precision": "fp32" if dtype == torch.float32 else "bf16", "overwrite": True}
-    train = partial(leftmod.train, "sketches", base=stylegan2(256), discriminator=critic)
+    train = partial(leftmod.train, "sketches", base=stylegan2(256), discriminator=discriminator)
     return [(1, partial(train, store=scratch() / "store", **options))]
 
 

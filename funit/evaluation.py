@@ -45,10 +45,30 @@ def evaluate(
     seed: int = 0,
     plot: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Score `count` pictures of the classes in `data`, translated into each class in `test`.
+    """Score a translator on unseen classes, by the paper's measures.
 
-    `scores` in the result has a row for each K in `shots`, and `real` has the classifiers' own
-    scores on real pictures that they did not see. `plot` is where to draw the class codes.
+    Args:
+        translator: A translator, from `funit.load`.
+        data: The folder of source classes, from which the content comes.
+        test: The folder of unseen classes to translate into.
+        listing: A file that names the pictures of `data` to use.
+        test_listing: The same for `test`.
+        shots: The values of K to score.
+        count: The number of content pictures for each class.
+        features: The network that the classifiers and distances use, as in `leftmod.evaluate`.
+        seed: The seed that chooses the pictures.
+        plot: A file in which to draw the class codes.
+
+    Returns:
+        A report. `scores` has a row for each K, and `real` has the classifiers' own scores on real
+        pictures that they did not see.
+
+    Raises:
+        ValueError: The classes overlap, or have too few pictures.
+        ImportError: The `metrics` extra is not installed.
+
+    Examples:
+        >>> report = funit.evaluate(funit.load(), "seen/", "unseen/")  # doctest: +SKIP
     """
     if count < 2 or not shots or min(shots) < 1:
         raise ValueError("Pass a --count of 2 or more, and --shots of 1 or more.")

@@ -18,7 +18,24 @@ ARCHITECTURE = "funit"
 def load(
     source: str | Path = DEFAULT_MODEL, *, revision: str | None = None, token: str | None = None
 ) -> Translator:
-    """Open a translator, in eval mode and float32: `translator(content, class_images)`."""
+    """Open a translator, which is called as `translator(content, class_images)`.
+
+    Args:
+        source: "avatars", an official checkpoint, the folder of a finished run, or a repo on the
+            Hub.
+        revision: A branch, tag or commit of a repo on the Hub.
+        token: A Hugging Face token. By default it is the one that `hf auth login` stored.
+
+    Returns:
+        The translator, on the CPU, in eval mode and float32.
+
+    Raises:
+        FileNotFoundError: There is no such translator.
+        ValueError: The source is damaged, or holds no translator.
+
+    Examples:
+        >>> translator = funit.load("avatars")
+    """
     translator, origin = _open(source, _translator, revision, token)
     record_origin(translator, origin)
     return translator
@@ -27,7 +44,23 @@ def load(
 def load_discriminator(
     source: str | Path, *, revision: str | None = None, token: str | None = None
 ) -> Discriminator:
-    """Open the discriminator that was trained with a translator."""
+    """Open the discriminator that was trained with a translator.
+
+    Args:
+        source: An official checkpoint, the folder of a finished run, or a repo on the Hub.
+        revision: A branch, tag or commit of a repo on the Hub.
+        token: A Hugging Face token. By default it is the one that `hf auth login` stored.
+
+    Returns:
+        The discriminator, on the CPU, in eval mode and float32.
+
+    Raises:
+        FileNotFoundError: There is no such source.
+        ValueError: The source is damaged, or has no discriminator.
+
+    Examples:
+        >>> discriminator = funit.load_discriminator("my-translator")  # doctest: +SKIP
+    """
     return _open(source, _discriminator, revision, token)[0]
 
 

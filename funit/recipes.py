@@ -10,9 +10,9 @@ from funit.losses import redrawing, terms
 from funit.networks import Discriminator, Translator
 from funit.settings import FunitSettings
 from leftmod.images import to_float
-from leftmod.recipes.pretrain.warm_up import rise_hold_fall
 from leftmod.training import Losses, Recipe, Step
 from leftmod.training.muon import Muon
+from leftmod.training.schedules import trapezoid
 
 PAPER_HALF_LIFE = math.log(0.5) / math.log(0.999)  # In steps, of an update weight of 0.001.
 
@@ -93,5 +93,5 @@ class Paired(Translating):
         drawn = self.translator.translate(content, self.translator.class_encoder(shots))
         return redrawing(drawn, truth)
 
-    def pace(self, progress: float) -> float:
-        return rise_hold_fall(progress)
+    def lr_schedule(self, progress: float) -> float:
+        return trapezoid(progress, warm_up=0.01, decay=0.8)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from leftmod.settings import RunSettings, setting
+from leftmod.settings import RunOptions, RunSettings, setting
 
 SHOTS, CONTENT_IMAGES, FEATURES = (1, 5, 10, 15, 20), 500, "resnet18"  # Of an evaluation.
 _PAPER = {
@@ -45,13 +45,15 @@ def _by_preset(name: str, help: str, **limits: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class FunitSettings(RunSettings):
+    """What `funit.train` takes."""
+
     preset: str = setting(
         "small",
         "small trains on a CPU, and paper has the published settings.",
         choices=tuple(PRESETS),
     )
-    size: int = _by_preset("size", "Pixels a side: a multiple of 8.", least=16, most=1024)
-    width: int = _by_preset("width", "Channels at full size.", least=1, most=512)
+    size: int = _by_preset("size", "Image size in pixels, a multiple of 8.", least=16, most=1024)
+    width: int = _by_preset("width", "Number of channels at full resolution.", least=1, most=512)
     joint_norm: bool = setting(
         None,
         "Normalise the upsampling layers' channels together, which learns colours far sooner. "
@@ -59,19 +61,27 @@ class FunitSettings(RunSettings):
     )
     steps: int = _by_preset("steps", "Training steps.", least=1)
     batch_size: int = _by_preset("batch_size", "Images per step, across all devices.", least=1)
-    zoom: float = _by_preset("zoom", "Enlarge this much before the random crop.", least=1, most=4)
+    zoom: float = _by_preset(
+        "zoom", "Enlarge each image by this factor before the random crop.", least=1, most=4
+    )
     flip: bool = setting(True, "Mirror half of the training images.")
-    learning_rate: float = _by_preset("learning_rate", "Of both networks.", most=1)
-    weight_decay: float = _by_preset("weight_decay", "Of both networks.", most=1)
-    adversarial_weight: float = _by_preset("adversarial_weight", "Of the hinge loss.", most=1e6)
+    learning_rate: float = _by_preset(
+        "learning_rate", "Learning rate of the generator and the discriminator.", most=1
+    )
+    weight_decay: float = _by_preset("weight_decay", "Weight decay of both networks.", most=1)
+    adversarial_weight: float = _by_preset(
+        "adversarial_weight", "Weight of the hinge loss.", most=1e6
+    )
     reconstruction_weight: float = _by_preset(
-        "reconstruction_weight", "Of redrawing an image in its own class.", most=1e6
+        "reconstruction_weight",
+        "Weight of the loss for reconstructing an image in its own class.",
+        most=1e6,
     )
     feature_weight: float = _by_preset(
-        "feature_weight", "Of matching the discriminator's features.", most=1e6
+        "feature_weight", "Weight of the feature matching loss.", most=1e6
     )
     penalty_weight: float = _by_preset(
-        "penalty_weight", "Of each real image's squared gradient.", most=1e6
+        "penalty_weight", "Weight of the R1 gradient penalty.", most=1e6
     )
     paired: bool = setting(
         False,
@@ -103,6 +113,33 @@ class FunitSettings(RunSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SharpenSettings(RunSettings):
+    """What `funit.sharpen` takes."""
+
     steps: int = setting(200, "Training steps.", least=1)
     rank: int = setting(4, "Rank of each LeFT factor.", least=1)
     flip: bool = setting(True, "Learn from the shots' mirror images too.")
+
+
+# The settings as keyword arguments, for editors and type checkers. A test keeps the two alike.
+class FunitOptions(RunOptions, total=False):
+    preset: str
+    size: int
+    width: int
+    joint_norm: bool
+    steps: int
+    zoom: float
+    flip: bool
+    learning_rate: float
+    weight_decay: float
+    adversarial_weight: float
+    reconstruction_weight: float
+    feature_weight: float
+    penalty_weight: float
+    paired: bool
+    workers: int | None
+
+
+class SharpenOptions(RunOptions, total=False):
+    steps: int
+    rank: int
+    flip: bool

@@ -1,7 +1,6 @@
 """Pushing a translator, or one of its adapters, to the Hugging Face Hub."""
 
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -34,14 +33,38 @@ def push_to_hub(
     repo_id: str,
     task: str | None = None,
     *,
+    subfolder: str | None = None,
+    private: bool = True,
+    token: str | None = None,
+    revision: str | None = None,
     license: str | None = None,
     picture: str | Path | None = None,
-    **options: Any,
+    overwrite: bool = False,
 ) -> str:
-    """Upload a translator, or if it has adapters, a task. Return the commit's address.
+    """Upload a translator, or one of its tasks.
 
-    The options are those of `leftmod.push_to_hub`, so the repo is private by default.
+    Args:
+        translator: A translator. If it has adapters, a task is uploaded.
+        repo_id: The repo, as "user/name". It is created if need be.
+        task: The name of the task. By default it is the active one.
+        subfolder: The folder for the adapter within the repo.
+        private: Whether the repo is private.
+        token: A Hugging Face token. By default it is the one that `hf auth login` stored.
+        revision: The branch to push to.
+        license: One of the Hub's licence identifiers, for the card.
+        picture: A PNG file for the card.
+        overwrite: Whether to replace anything but an earlier version of the same task.
+
+    Returns:
+        The address of the commit.
+
+    Raises:
+        FileExistsError: The repo holds another model in that place.
+        ValueError: The repo is public, and `private` is True.
+        OSError: There is no token, or the Hub refused or could not be reached.
+
+    Examples:
+        >>> address = funit.push_to_hub(funit.load(), "USER/avatars")
     """
-    return upload(
-        _Translators(), translator, task, Destination(repo_id, **options), license, picture
-    )
+    place = Destination(repo_id, subfolder, private, token, revision, overwrite)
+    return upload(_Translators(), translator, task, place, license, picture)

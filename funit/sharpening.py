@@ -6,7 +6,7 @@ adapter learns to translate the disguise back into the shot. No discriminator is
 
 import copy
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor
@@ -16,18 +16,18 @@ from funit.builtin import CONTENT, DEFAULT_MODEL
 from funit.loading import load
 from funit.losses import redrawing
 from funit.networks import Translator
-from funit.settings import SharpenSettings
+from funit.settings import SharpenOptions, SharpenSettings
 from funit.translating import Pictures, class_codes, paths_in, shots_in
 from leftmod.adapters import copy_adapter, list_adapters, unwrap, wrap
 from leftmod.images import read_images, to_float
-from leftmod.recipes.pretrain.warm_up import rise_hold_fall
 from leftmod.store import DEFAULT_STORE, AdapterStore
 from leftmod.training import Losses, Recipe, Step, fit
-from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
-from leftmod.training.order import seeded
-from leftmod.training.processes import from_main, held_by_main, processes
+from leftmod.training.model_folders import training_task
+from leftmod.training.processes import from_main, processes
+from leftmod.training.schedules import trapezoid
 from leftmod.utils.digest import digest
 from leftmod.utils.origin import origin_of
+from leftmod.utils.seeding import seeded
 
 MAX_DISGUISES = 256
 RATE = 0.005
@@ -41,12 +41,30 @@ def sharpen(
     content: Pictures | None = None,
     store: str | Path | AdapterStore = DEFAULT_STORE,
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[SharpenOptions],
 ) -> Translator:
-    """Learn the class that `like` shows, store it, and return the translator with it active.
+    """Teach a translator one class with a LeFT adapter, and store that.
 
-    `content` is pictures of the kind that will be translated. The built-in model has its own.
-    `options` are the fields of `SharpenSettings`. The same call resumes an interrupted run.
+    The same call resumes an interrupted run.
+
+    Args:
+        task: The name to store the task under.
+        like: Pictures of the target class, or the name of a built-in look.
+        model: A translator, or a source that `funit.load` opens.
+        content: Pictures of the kind that will be translated. The built-in model has its own.
+        store: The store of adapters, or its folder.
+        overwrite: Whether to replace a task of that name.
+        **options: The fields of `SharpenSettings`.
+
+    Returns:
+        The translator, with the task active.
+
+    Raises:
+        FileExistsError: The store has this task, and `overwrite` is False.
+        ValueError: `content` is missing, or a picture cannot be read.
+
+    Examples:
+        >>> translator = funit.sharpen("martian", like="martian")
     """
     settings, state = SharpenSettings(**options), processes()
     store = store if isinstance(store, AdapterStore) else AdapterStore(store)
@@ -70,21 +88,16 @@ def sharpen(
         "images": digest(shots, examples),
         "base": digest(*base.state_dict().values()),
     }
-    folder = store.run_folder(task)
     data = TensorDataset(torch.cat([shots, shots.flip(3)]) if settings.flip else shots)
-    with held_by_main(store.training(task, overwrite)):
-        fit(recipe, data, settings.steps, settings, folder, identity, overwrite)
-        if state.is_main_process:
-            store.save(
-                student,
-                task,
-                overwrite,
-                training=settings.identity() | {"images": len(shots), "translator": True},
-            )
-            if len(folders := {path.parent for path in paths}) == 1 and paths == paths_in(folders):
-                store.note_shots(task, *folders)
-            (folder / CHECKPOINT_NAME).unlink(missing_ok=True)
-    state.wait_for_everyone()
+
+    def save() -> None:
+        training = settings.identity() | {"images": len(shots), "translator": True}
+        store.save(student, task, overwrite, training=training)
+        if len(folders := {path.parent for path in paths}) == 1 and paths == paths_in(folders):
+            store.note_shots(task, *folders)
+
+    with training_task(store, task, overwrite, save):
+        fit(recipe, data, settings.steps, settings, store.run_folder(task), identity, overwrite)
     copy_adapter(student, translator, task)
     return translator
 
@@ -120,8 +133,8 @@ class Sharpening(Recipe):
             disguised = self.base.translate(shots, self.disguises[chosen])
         return redrawing(self.student.translate(disguised, self.code), shots)
 
-    def pace(self, progress: float) -> float:
-        return rise_hold_fall(progress)
+    def lr_schedule(self, progress: float) -> float:
+        return trapezoid(progress, warm_up=0.01, decay=0.8)
 
     def samples(self) -> dict[str, Tensor]:
         content = to_float(self.examples)

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from accelerate.utils import gather_object
 from torch.utils.data import default_collate
@@ -12,13 +12,13 @@ from funit.episodes import Episodes, PairedEpisodes
 from funit.loading import ARCHITECTURE
 from funit.networks import Discriminator, DiscriminatorConfig, Translator, TranslatorConfig
 from funit.recipes import Adversarial, Paired
-from funit.settings import FunitSettings
+from funit.settings import FunitOptions, FunitSettings
 from leftmod.formats.folder import save_base
 from leftmod.training import fit
 from leftmod.training.model_folders import replace_model, require_no_model, training_into
-from leftmod.training.order import seeded
 from leftmod.training.processes import processes, together
 from leftmod.utils.origin import record_origin
+from leftmod.utils.seeding import seeded
 
 SHOWN = 10
 GPU_WORKERS = 4
@@ -30,12 +30,29 @@ def train(
     *,
     listing: str | Path | None = None,
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[FunitOptions],
 ) -> Translator:
-    """Train on a folder of class folders, save the model in `out`, and return the translator.
+    """Train a translator on pictures of many classes.
 
-    `listing` is a file that names the pictures to use, one CLASS/PICTURE on each line.
-    `options` are the fields of `FunitSettings`. The same call resumes an interrupted run.
+    The same call resumes an interrupted run.
+
+    Args:
+        data: A folder with one folder of pictures for each class.
+        out: The folder to write the model to.
+        listing: A file that names the pictures to use, with one CLASS/PICTURE on each line.
+        overwrite: Whether to replace a model, or a run with other settings, in `out`.
+        **options: The fields of `FunitSettings`.
+
+    Returns:
+        The translator, in eval mode.
+
+    Raises:
+        FileExistsError: `out` holds a model, and `overwrite` is False.
+        FloatingPointError: Training diverged.
+        ValueError: The pictures or a setting cannot be used.
+
+    Examples:
+        >>> translator = funit.train("animals/", "my-translator", size=16)
     """
     settings, out, state = FunitSettings(**options), Path(out).expanduser(), processes()
     require_no_model(out, overwrite)

@@ -27,10 +27,25 @@ def translate(
     size: int | None = None,
     dtype: torch.dtype | None = None,
 ) -> Iterator[Tensor]:
-    """Yield each picture redrawn in the class that `like` shows, as [3, h, w] in [-1, 1].
+    """Redraw pictures in a class that a few others show.
 
-    A picture keeps its aspect ratio. Its shorter side becomes `size`, by default the model's own.
-    `dtype` is the precision to compute in, by default the fastest that the device has natively.
+    Args:
+        translator: A translator, from `funit.load`.
+        pictures: A picture or a folder, or a list of them.
+        like: Pictures of the target class, or the name of a built-in look.
+        size: The shorter side of each result. By default it is the model's own.
+        dtype: The precision to compute in. By default it is the fastest that the device has
+            natively.
+
+    Yields:
+        Each translation, as [3, h, w] in [-1, 1]. It keeps its aspect ratio.
+
+    Raises:
+        FileNotFoundError: A picture or folder does not exist.
+        ValueError: A picture cannot be read, or is too large.
+
+    Examples:
+        >>> images = list(funit.translate(funit.load(), "dog.jpg", like="meerkats/"))
     """
     code = class_codes(translator, shots_in(like), dtype).mean(0, keepdim=True)
     images = (_content(translator, path, size) for path in paths_in(pictures))
@@ -51,7 +66,28 @@ def interpolate(
     size: int | None = None,
     dtype: torch.dtype | None = None,
 ) -> Iterator[Tensor]:
-    """Yield each picture at even steps from one class to another, as [steps, 3, h, w]."""
+    """Redraw pictures at even steps from one class to another.
+
+    Args:
+        translator: A translator, from `funit.load`.
+        pictures: A picture or a folder, or a list of them.
+        start: Pictures of the first class, or the name of a built-in look.
+        end: The same for the last class.
+        steps: The number of images for each picture, two or more.
+        size: The shorter side of each result. By default it is the model's own.
+        dtype: The precision to compute in. By default it is the fastest that the device has
+            natively.
+
+    Yields:
+        Each picture's translations, as [steps, 3, h, w] in [-1, 1].
+
+    Raises:
+        FileNotFoundError: A picture or folder does not exist.
+        ValueError: A picture cannot be read, or is too large.
+
+    Examples:
+        >>> rows = list(funit.interpolate(funit.load(), "me.png", "afro", "mohawk"))
+    """
     if steps < 2:
         raise ValueError(f"An interpolation takes 2 steps or more, not {steps}.")
     first, last = (class_codes(translator, shots_in(each), dtype).mean(0) for each in (start, end))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from leftmod.backbones import register_backbone as register_backbone
     from leftmod.backbones.base import Backbone as Backbone
     from leftmod.formats.source import Source as Source
+    from leftmod.grids import grid as grid
     from leftmod.images import load_images as load_images
     from leftmod.inference.morphing import morph as morph
     from leftmod.inference.sampling import generate as generate
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from leftmod.jobs.load import load_discriminator as load_discriminator
     from leftmod.jobs.load import load_generator as load_generator
     from leftmod.jobs.pretrain import pretrain as pretrain
+    from leftmod.jobs.project import Projection as Projection
     from leftmod.jobs.project import project as project
     from leftmod.jobs.score import evaluate as evaluate
     from leftmod.jobs.score import score as score
@@ -41,45 +43,46 @@ if TYPE_CHECKING:
     from leftmod.store.adapter import save_adapter as save_adapter
     from leftmod.training import Progress as Progress
 
-_HOMES = {
-    "AdapterStore": "store",
-    "Backbone": "backbones.base",
-    "CollapseError": "jobs.train",
-    "Progress": "training",
-    "Source": "formats.source",
-    "adapter_state_dict": "adapters",
-    "delete_adapter": "adapters",
-    "disable_adapter": "adapters",
-    "evaluate": "jobs.score",
-    "export": "jobs.export",
-    "generate": "inference.sampling",
-    "lifelong": "jobs.lifelong",
-    "list_adapters": "adapters",
-    "load_adapter": "jobs.load",
-    "load_discriminator": "jobs.load",
-    "load_generator": "jobs.load",
-    "load_images": "images",
-    "merge": "adapters",
-    "morph": "inference.morphing",
-    "playground": "interface",
-    "pretrain": "jobs.pretrain",
-    "project": "jobs.project",
-    "pull": "jobs.share",
-    "push_to_hub": "jobs.share",
-    "register_backbone": "backbones",
-    "save_adapter": "store.adapter",
-    "score": "jobs.score",
-    "set_adapter": "adapters",
-    "summary": "adapters",
-    "sweep": "jobs.sweep",
-    "train": "jobs.train",
-    "unwrap": "adapters",
-    "wrap": "adapters",
+_NAMES = {
+    "adapters": [
+        "adapter_state_dict",
+        "delete_adapter",
+        "disable_adapter",
+        "list_adapters",
+        "merge",
+        "set_adapter",
+        "summary",
+        "unwrap",
+        "wrap",
+    ],
+    "backbones": ["register_backbone"],
+    "backbones.base": ["Backbone"],
+    "formats.source": ["Source"],
+    "grids": ["grid"],
+    "images": ["load_images"],
+    "inference.morphing": ["morph"],
+    "inference.sampling": ["generate"],
+    "interface": ["playground"],
+    "jobs.export": ["export"],
+    "jobs.lifelong": ["lifelong"],
+    "jobs.load": ["load_adapter", "load_discriminator", "load_generator"],
+    "jobs.pretrain": ["pretrain"],
+    "jobs.project": ["Projection", "project"],
+    "jobs.score": ["evaluate", "score"],
+    "jobs.share": ["pull", "push_to_hub"],
+    "jobs.sweep": ["sweep"],
+    "jobs.train": ["CollapseError", "train"],
+    "store": ["AdapterStore"],
+    "store.adapter": ["save_adapter"],
+    "training": ["Progress"],
 }
-__all__ = list(_HOMES)
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("interface", "settings", "training"):
+        return import_module(f"leftmod.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'leftmod' has no attribute {name!r}")
     return getattr(import_module(f"leftmod.{_HOMES[name]}"), name)

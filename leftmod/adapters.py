@@ -40,10 +40,30 @@ def wrap(
     additive: bool = True,
     activation: str = "relu",
 ) -> Model:
-    """Add a task's adapter in place, make it active, freeze all else, and return the model.
+    """Add a task's LeFT adapter to a model, make it active, and freeze everything else.
 
-    The outputs are as the base's until the adapter is trained. `include` and `exclude` are glob
-    patterns on module names. Call it again to add another task.
+    The model's outputs do not change until the adapter is trained. Call it again to add another
+    task.
+
+    Args:
+        model: Any module with convolutions or linear layers. It is changed in place.
+        rank: The rank of each factor.
+        task: The name of the new task.
+        include: Glob patterns on module names. If given, only the layers that match are adapted.
+        exclude: Glob patterns on the names of layers to leave out.
+        additive: Whether to learn the additive terms beside the multiplicative ones.
+        activation: The function inside a convolution's modulator: "relu", "identity", "sigmoid",
+            "tanh", "leaky_relu", "gelu" or "silu".
+
+    Returns:
+        The same model. Its only trainable parameters are the new factors.
+
+    Raises:
+        ValueError: The name is taken, a pattern matches no layer, or a setting is out of range.
+
+    Examples:
+        >>> model = leftmod.wrap(torch.nn.Linear(8, 8), rank=1, task="mine")
+        >>> optimizer = torch.optim.Adam(p for p in model.parameters() if p.requires_grad)
     """
     design = Design(int(rank) if isinstance(rank, Integral) else rank, bool(additive), activation)
     targets = find_targets(adapted_part(model), include, exclude)
@@ -88,9 +108,22 @@ def copy_adapter(source: nn.Module, model: nn.Module, task: str) -> None:
 
 
 def set_adapter(model: nn.Module, task: Blend, *, resolutions: Resolutions = None) -> None:
-    """Activate a task, the base (None), or a blend: W + sum of weight * (W_task - W).
+    """Activate a task, a blend of tasks, or the base alone.
 
-    `resolutions` confines tasks to the layers of some sizes: `{"neon": (32, 64)}`, ends included.
+    Under a blend, each weight W becomes W + sum of weight * (W_task - W).
+
+    Args:
+        model: A model that has adapters.
+        task: A task's name, a mapping from names to weights, or None for the base.
+        resolutions: For some tasks, the lowest and highest resolution of the layers that they act
+            on, such as `{"neon": (32, 64)}`.
+
+    Raises:
+        ValueError: A task is unknown, a weight is not finite, or a range holds no layer.
+
+    Examples:
+        >>> leftmod.set_adapter(generator, "sketches")
+        >>> leftmod.set_adapter(generator, {"sketches": 0.5, "neon": 0.5})
     """
     blend, switches = as_weights(task), _switches(model)
     for name, weight in blend.items():
@@ -129,7 +162,15 @@ def _out_of_range(
 
 @contextmanager
 def disable_adapter(model: nn.Module) -> Iterator[None]:
-    """Run the base inside the block."""
+    """Run the base inside a `with` block, and then go back to what was active.
+
+    Args:
+        model: A model that has adapters.
+
+    Examples:
+        >>> with leftmod.disable_adapter(generator):
+        ...     images = leftmod.generate(generator, [0])
+    """
     with activating(model, None):
         yield
 
@@ -158,13 +199,37 @@ def not_training(model: nn.Module) -> Iterator[None]:
 
 
 def list_adapters(model: nn.Module) -> list[str]:
-    """Return the tasks' names, oldest first."""
+    """List a model's tasks.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        The names, oldest first.
+
+    Examples:
+        >>> leftmod.list_adapters(generator)
+        ['neon', 'sketches']
+    """
     serials = {t: m.notes.serial for switch in _switches(model) for t, m in switch.tasks.items()}
     return sorted(serials, key=serials.__getitem__)
 
 
 def delete_adapter(model: nn.Module, task: str) -> None:
-    """Remove a task. If it was active alone, the base takes over, and it stays frozen."""
+    """Remove a task from a model.
+
+    If the task was active alone, the base takes over. The base stays frozen.
+
+    Args:
+        model: A model that has adapters.
+        task: The name of the task.
+
+    Raises:
+        ValueError: The model has no such task.
+
+    Examples:
+        >>> leftmod.delete_adapter(generator, "neon")
+    """
     _require(model, _switches(model), task)
     for _, layer, name, switch in list(adapted_tensors(model)):
         switch.tasks.pop(task, None)
@@ -174,7 +239,18 @@ def delete_adapter(model: nn.Module, task: str) -> None:
 
 
 def unwrap(model: Model) -> Model:
-    """Remove every adapter in place, and return the base as it was, `requires_grad` included."""
+    """Remove every adapter from a model, in place.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        The same model as it was before `wrap`, down to each `requires_grad`.
+
+    Examples:
+        >>> leftmod.list_adapters(leftmod.unwrap(generator))
+        []
+    """
     for _, layer, name, _ in list(adapted_tensors(model)):
         detach(layer, name)
     thaw(model)
@@ -182,7 +258,21 @@ def unwrap(model: Model) -> Model:
 
 
 def adapter_state_dict(model: nn.Module, task: str | None = None) -> dict[str, Tensor]:
-    """Return copies of a task's factors (the active one's by default), as `layer.weight.m_in`."""
+    """Copy a task's factors out of a model.
+
+    Args:
+        model: A model that has adapters.
+        task: The name of the task. By default it is the active one.
+
+    Returns:
+        The factors, under keys such as `layer.weight.m_in`.
+
+    Raises:
+        ValueError: The task is unknown, or none is named and no single task is active.
+
+    Examples:
+        >>> factors = leftmod.adapter_state_dict(generator, "neon")
+    """
     return {
         f"{key}.{name}": factor
         for key, modulator in modulators_of(model, chosen_task(model, task)).items()
@@ -191,7 +281,17 @@ def adapter_state_dict(model: nn.Module, task: str | None = None) -> dict[str, T
 
 
 def summary(model: nn.Module) -> str:
-    """Return a table of the adapted tensors, with each task's parameter count."""
+    """Describe a model's adapters.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        A table of the adapted tensors, with each task's number of parameters.
+
+    Examples:
+        >>> table = leftmod.summary(generator)
+    """
     tasks = {task: modulators_of(model, task) for task in list_adapters(model)}
     active = _active(model)
 
@@ -274,10 +374,22 @@ def _tasks(model: nn.Module) -> str:
 
 
 def merge(model: Model) -> Model:
-    """Return an independent copy with the active task or blend baked in, and no adapters.
+    """Bake the active task or blend into a copy of a model.
 
-    A weight that was normalised becomes a plain one, since normalising it again would undo the
-    adapter. The model itself does not change.
+    A weight under spectral or weight norm becomes a plain one, since normalising it again would
+    undo the adapter.
+
+    Args:
+        model: A model that has adapters. It does not change.
+
+    Returns:
+        An independent copy with no adapters.
+
+    Raises:
+        ValueError: A layer is offloaded, or a hook recomputes its weight.
+
+    Examples:
+        >>> plain = leftmod.merge(generator)
     """
     merged = copy.deepcopy(model)
     active = [entry for entry in adapted_tensors(merged) if entry[3].active]

@@ -11,7 +11,18 @@ CAPTION_HEIGHT = 24
 
 
 def grid(blocks: Mapping[str, Tensor], columns: int = 10) -> Image.Image:
-    """Stack captioned blocks of images [n, 3, h, w] in [-1, 1], each `columns` wide."""
+    """Lay out images as one picture, in captioned blocks.
+
+    Args:
+        blocks: For each caption, images [n, 3, h, w] in [-1, 1]. All have the same size.
+        columns: The number of images in a row.
+
+    Returns:
+        The picture.
+
+    Examples:
+        >>> leftmod.grid({"sketches": leftmod.generate(generator, range(4))}).save("grid.png")
+    """
     height, width = next(iter(blocks.values())).shape[2:]
     columns = min(columns, max(map(len, blocks.values())))
     strip = CAPTION_HEIGHT if any(blocks) else 0

@@ -13,7 +13,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
-import pillow_heif
+import pi_heif
 import torch
 from PIL import Image, ImageCms, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
@@ -33,9 +33,25 @@ _opening = threading.Lock()
 
 
 def load_images(folder: str | Path, size: int) -> Tensor:
-    """Read a folder's pictures, in name order, as uint8 [n, 3, size, size].
+    """Read a folder's pictures, in the order of their names.
 
-    Each is turned upright, laid over white and centre-cropped. Other files are ignored.
+    Each is turned upright, converted to sRGB, laid over white and centre-cropped. Files that are
+    not pictures are ignored.
+
+    Args:
+        folder: A folder of pictures.
+        size: The side to resize them to, in pixels.
+
+    Returns:
+        The pictures, as uint8 [n, 3, size, size].
+
+    Raises:
+        FileNotFoundError: There is no such folder.
+        ValueError: The folder has no pictures, or one that cannot be read.
+
+    Examples:
+        >>> leftmod.load_images("photos/", 64).shape
+        torch.Size([10, 3, 64, 64])
     """
     return read_images(find_images(folder), size)
 
@@ -137,7 +153,7 @@ def to_picture(image: Tensor) -> Image.Image:
 @cache
 def _formats() -> list[str]:
     Image.init()
-    pillow_heif.register_heif_opener()
+    pi_heif.register_heif_opener()
     return [name for name in Image.ID if name not in _NOT_READ]
 
 

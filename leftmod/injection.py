@@ -121,6 +121,7 @@ def _rebuild(build: Callable[..., nn.Module], arguments: Any, names: frozenset[s
 
 
 def freeze(model: nn.Module) -> None:
+    """Keep a base's parameters and running statistics as they are, until `thaw`."""
     modules = [module for module in model.modules() if not isinstance(module, Modulator)]
     for module in modules:  # All are noted before any is changed, since parameters may be tied.
         if trainable := [name for name, p in module.named_parameters("", False) if p.requires_grad]:

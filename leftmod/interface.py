@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL import Image
@@ -25,13 +25,29 @@ from leftmod.settings import MAX_SEED
 from leftmod.utils.extras import optional
 from leftmod.utils.origin import base_name
 
-TABS = "leftmod.playground"  # The entry points of other packages' tabs, such as FUNIT's.
+if TYPE_CHECKING:
+    from gradio import Blocks
+
+TABS = "leftmod.playground"  # The entry points of other packages' tabs.
 SLOTS, SHOWN, LEAST_SIDE = 3, 8, 256
 MAX_UPLOAD = "100mb"
 
 
-def playground(generator: nn.Module) -> Any:
-    """Return a Gradio app for a generator and the tasks that it has. `serve` starts it."""
+def playground(generator: nn.Module) -> "Blocks":
+    """Build a web page for blending tasks and restyling a picture.
+
+    Args:
+        generator: A generator, with the tasks to offer.
+
+    Returns:
+        A Gradio app, which `leftmod.interface.serve` starts.
+
+    Raises:
+        ImportError: The `playground` extra is not installed.
+
+    Examples:
+        >>> app = leftmod.playground(generator)
+    """
     gr = gradio()
     studio, tasks = _Studio(generator), list_adapters(generator)
     hour = 3600  # For which uploads and results are kept.
@@ -64,7 +80,23 @@ def playground(generator: nn.Module) -> Any:
 
 
 def serve(app: Any, port: int | None = None, *, host: str = "127.0.0.1", **options: Any) -> Any:
-    """Launch it with no public link and no fonts from the web, whatever the environment says."""
+    """Start an app with no public link and no fonts from the web, whatever the environment says.
+
+    Args:
+        app: What `leftmod.playground` returned.
+        port: The port. By default Gradio finds a free one.
+        host: The address to listen on.
+        **options: Arguments of Gradio's `launch`.
+
+    Returns:
+        What Gradio's `launch` returns.
+
+    Raises:
+        OSError: The port is in use.
+
+    Examples:
+        >>> leftmod.interface.serve(leftmod.playground(generator))  # doctest: +SKIP
+    """
     theme = gradio().themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
     private = {
         "share": False,

@@ -92,15 +92,6 @@ class Modulator(nn.Module):
             for name, value in values.items()
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of the first release have a serial for notes, and a layout only for kernels."""
-        super().__setstate__(state)
-        if "notes" not in state:
-            sizes = {name: len(factor) for name, factor in self.named_parameters()}
-            sides = sizes.get("m_out") or sizes["b_mul"], sizes.get("m_in", 1)
-            matrix = Layout(*sides, transposed=state.get("transposed", False))
-            self.layout, self.notes = state.get("layout", matrix), Notes(state["serial"])
-
     @staticmethod
     def start(layout: Layout, design: Design) -> dict[str, Tensor]:
         """Return the factors of a modulator that changes nothing."""

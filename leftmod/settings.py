@@ -6,7 +6,7 @@ This module does not import torch, so that `--help` is instant.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, TypedDict, get_args, get_origin, get_type_hints
 
 from leftmod.utils.limits import MAX_RANK
 
@@ -52,7 +52,9 @@ class RunSettings:
 
     batch_size: int = setting(4, "Images per step, across all devices.", least=1)
     seed: int = setting(0, "Seed of everything random in the run.", most=MAX_SEED)
-    accumulate: int = setting(1, "Split each device's batch into this many passes.", least=1)
+    accumulate: int = setting(
+        1, "Gradient accumulation: split each device's batch into this many passes.", least=1
+    )
     precision: str = setting(
         "auto",
         "auto is bf16 where the device has it, and fp32 elsewhere.",
@@ -67,7 +69,7 @@ class RunSettings:
     log_with: Sequence[Any] | None = setting(
         None,
         "One of Accelerate's trackers, such as wandb or mlflow. Repeat it for several. "
-        "[default: tensorboard]",
+        "[default: tensorboard, if it is installed]",
         affects_result=False,
     )
 
@@ -97,6 +99,8 @@ class RunSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(RunSettings):
+    """What `leftmod.train` takes."""
+
     recipe: str = setting(
         "fast",
         "paper is the published method, which on a GAN downloads VGG-16. The rest are baselines.",
@@ -125,7 +129,8 @@ class TrainSettings(RunSettings):
     additive: bool = setting(True, "Learn the additive terms too.")
     activation: str = setting(
         "relu",
-        "Inside the conv modulators: relu, identity, sigmoid, tanh, leaky_relu, gelu or silu.",
+        "Activation in the modulators of convolutions: "
+        "relu, identity, sigmoid, tanh, leaky_relu, gelu or silu.",
     )
     flip: bool | None = setting(
         None,
@@ -142,7 +147,8 @@ class TrainSettings(RunSettings):
     )
     mode_terms: str | None = setting(
         None,
-        f"For paper on a GAN: what mode seeking spreads. [default: {','.join(MODE_TERMS)}]",
+        f"For paper on a GAN: the terms of the mode seeking loss. "
+        f"[default: {','.join(MODE_TERMS)}]",
     )
 
     def __post_init__(self) -> None:
@@ -181,13 +187,17 @@ class TrainSettings(RunSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(RunSettings):
+    """What `leftmod.pretrain` takes."""
+
     arch: str = setting("stylegan2", "stylegan2, styleswin, ldm, ddpm, or a plug-in's backbone.")
-    size: int = setting(64, "Pixels a side: a power of two.", least=8, most=1024)
-    width: int = setting(24, "Channels at full size. They double with each halving.", least=2)
+    size: int = setting(64, "Image size in pixels, a power of two.", least=8, most=1024)
+    width: int = setting(
+        24, "Number of channels at full resolution. It doubles at each lower one.", least=2
+    )
     max_width: int = setting(128, "The most channels that a layer has.", least=2)
-    z_dim: int = setting(64, "Size of a latent.", least=1)
-    w_dim: int = setting(256, "Size of a style.", least=1)
-    mapping_depth: int = setting(5, "Layers in the mapping.", least=2)
+    z_dim: int = setting(64, "Dimension of the latent z.", least=1)
+    w_dim: int = setting(256, "Dimension of the intermediate latent w.", least=1)
+    mapping_depth: int = setting(5, "Number of layers in the mapping network.", least=2)
     batch_size: int = setting(16, "Images per step, across all devices.", least=1)
     steps: int = setting(2000, "Adversarial or denoising steps.", least=1)
     flip: bool | None = setting(None, "Mirror half of the training images. [default: no]")
@@ -221,8 +231,6 @@ class PretrainSettings(RunSettings):
         super().__post_init__()
         if self.size.bit_count() != 1:
             raise ValueError(f"The size must be a power of two, such as 64, not {self.size}.")
-        if self.autoencoder and self.arch in ("stylegan2", "styleswin", "ddpm"):
-            raise ValueError(f"{self.arch} has no autoencoder. Pass --arch ldm, or leave it out.")
 
     @property
     def architecture_flags(self) -> list[str]:
@@ -236,3 +244,45 @@ class PretrainSettings(RunSettings):
         levels = reversed(range(self.size.bit_length() - 2))
         widths = (min(narrowest << level, self.max_width) for level in levels)
         return tuple(math.ceil(width / multiple) * multiple for width in widths)
+
+
+# The settings as keyword arguments, for editors and type checkers. A test keeps the two alike.
+class RunOptions(TypedDict, total=False):
+    batch_size: int
+    seed: int
+    accumulate: int
+    precision: str
+    cuda_graphs: bool
+    checkpoint_every: int
+    log_with: Sequence[Any] | None
+
+
+class TrainOptions(RunOptions, total=False):
+    recipe: str
+    steps: int | None
+    learning_rate: float | None
+    include: Sequence[str] | None
+    exclude: Sequence[str] | None
+    rank: int
+    additive: bool
+    activation: str
+    flip: bool | None
+    keep_shapes: bool | None
+    mode_weight: float | None
+    mode_terms: str | None
+
+
+class PretrainOptions(RunOptions, total=False):
+    arch: str
+    size: int
+    width: int
+    max_width: int
+    z_dim: int
+    w_dim: int
+    mapping_depth: int
+    steps: int
+    flip: bool | None
+    augment: bool | None
+    projected: bool | None
+    warm_up_steps: int
+    autoencoder: str | None

@@ -13,7 +13,7 @@ from funit.networks import Translator, TranslatorConfig
 from leftmod.cli import main
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator, GeneratorConfig
 from leftmod.models.styleswin import SwinConfig, SwinGenerator
-from leftmod.training.order import seeded
+from leftmod.utils.seeding import seeded
 
 
 def tiny_generator(seed=0, **changes):

@@ -14,7 +14,7 @@ from funit.losses import terms
 from funit.settings import FunitSettings
 from funit.training import build
 from leftmod.images import to_float
-from leftmod.training.order import seeded
+from leftmod.utils.seeding import seeded
 from tests.helpers import assert_same, on_two_processes, run_funit, write_classes
 from tests.toy import interrupted_at
 from tests.workers import FUNIT_RUN

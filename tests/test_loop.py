@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from leftmod.training.order import batches
+from leftmod.utils.seeding import batches
 from tests.helpers import assert_same, on_two_processes
 from tests.toy import Toy, interrupted_at, run_toy
 

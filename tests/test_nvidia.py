@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import leftmod
+from leftmod.builtin import NAMED
 from leftmod.formats import nvidia, rosinality
 from leftmod.formats.pickles import unpickle
 from leftmod.hub import downloads
@@ -171,7 +172,7 @@ def mirror(generator, monkeypatch):
     server.shutdown()
 
 
-@pytest.mark.parametrize("name", downloads.NAMED)
+@pytest.mark.parametrize("name", NAMED)
 def test_a_named_base_downloads_once_and_shows_its_licence(mirror, name, generator, z, capsys):
     Path(name).mkdir()  # Such as a folder of its samples.
     assert_same(leftmod.load_generator(name)(z), generator(z))
@@ -179,7 +180,7 @@ def test_a_named_base_downloads_once_and_shows_its_licence(mirror, name, generat
     store = leftmod.AdapterStore("adapters")
     store.save(leftmod.wrap(leftmod.load_generator(name)), "default")
     assert store.base_of("default") == name
-    assert mirror.requests == [f"/{downloads.NAMED[name]}"]
+    assert mirror.requests == [f"/{NAMED[name]}"]
 
 
 def test_a_failed_download_is_explained_and_not_kept(mirror):

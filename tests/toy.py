@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 from leftmod.settings import RunSettings
 from leftmod.training import Recipe, Step, fit
-from leftmod.training.order import seeded
+from leftmod.utils.seeding import seeded
 
 
 class Toy(Recipe):
@@ -33,7 +33,7 @@ class Toy(Recipe):
     def half_life(self, steps_done):
         return 1
 
-    def pace(self, progress):
+    def lr_schedule(self, progress):
         return 1 - progress
 
     def samples(self):

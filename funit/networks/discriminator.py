@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from funit.networks.layers import Conv, channels_last, padded
+from leftmod.models.config import Depth, Size
 
 MAX_WIDTH = 1024
 SLOPE = 0.2
@@ -15,9 +16,9 @@ SLOPE = 0.2
 
 @dataclass(frozen=True)
 class DiscriminatorConfig:
-    classes: int
-    width: int = 64
-    levels: int = 5  # Each has two residual blocks, and half the size of the one before.
+    classes: Size
+    width: Size = 64
+    levels: Depth = 5  # Each has two residual blocks, and half the size of the one before.
 
 
 class Verdict(NamedTuple):

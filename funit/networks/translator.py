@@ -8,20 +8,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from funit.networks.layers import Conv, UpConv, channels_last, normalised, padded
+from leftmod.models.config import Depth, Size
 
 
 @dataclass(frozen=True)
 class TranslatorConfig:
     """The defaults are the paper's."""
 
-    resolution: int = 128  # Pixels a side in training.
-    width: int = 64  # Channels at full size.
-    content_downs: int = 3
-    class_downs: int = 4
-    blocks: int = 2  # Residual blocks in the content encoder, and as many in the decoder.
-    code_dim: int = 64
-    mlp_width: int = 256
-    mlp_depth: int = 3
+    resolution: Size = 128  # Pixels a side in training.
+    width: Size = 64  # Channels at full size.
+    content_downs: Depth = 3
+    class_downs: Depth = 4
+    blocks: Depth = 2  # Residual blocks in the content encoder, and as many in the decoder.
+    code_dim: Size = 64
+    mlp_width: Size = 256
+    mlp_depth: Depth = 3
     # Normalise the upsampling layers' channels together, as MUNIT does. One by one, they lose the
     # colours that AdaIN has set, and the decoder is slow to find a way round.
     joint_norm: bool = False

@@ -16,7 +16,19 @@ _registered: dict[str, type[Backbone] | str] = {}
 
 
 def register_backbone(name: str, backbone: type[Backbone] | str) -> None:
-    """Add a model family: a subclass of `Backbone`, or "module:Class" to import when needed."""
+    """Make a model family known to the commands.
+
+    Args:
+        name: The name for `--arch`, which is also recorded in the bases that it saves.
+        backbone: A subclass of `Backbone`, or "module:Class" to import it when it is needed.
+
+    Raises:
+        ValueError: Another backbone has that name.
+        TypeError: `backbone` is neither a class nor a string.
+
+    Examples:
+        >>> leftmod.register_backbone("dcgan", "dcgan_backbone:DCGAN")
+    """
     if not isinstance(backbone, str | type):
         raise TypeError(f"Pass a subclass of leftmod.Backbone, or its path, not {backbone!r}.")
     if _registered.setdefault(name, backbone) != backbone:

@@ -49,6 +49,8 @@ class PixelDiffusion(Backbone):
 
     def build(self, settings: PretrainSettings) -> tuple[Diffusion, None]:
         """A UNet that halves its grid down to 4x4, and attends from 8x8 down."""
+        if settings.autoencoder and not self.latent:
+            raise ValueError(f"{self.name} has no autoencoder. Pass --arch ldm, or leave it out.")
         diffusers = optional("diffusers")
         source = settings.autoencoder or DEFAULT_AUTOENCODER
         autoencoder = _autoencoder(source) if self.latent else None

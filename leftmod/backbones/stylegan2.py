@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import ModuleType
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from torch import nn
 
@@ -10,12 +10,14 @@ from leftmod.backbones.base import Backbone, Writer
 from leftmod.formats import nvidia, rosinality
 from leftmod.formats.rosinality import write_rosinality
 from leftmod.formats.source import Source
+from leftmod.inference.view import GeneratorView
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator, GeneratorConfig
 from leftmod.settings import PretrainSettings
 
 
 class StyleGAN2(Backbone):
     generator_type, discriminator_type = Generator, Discriminator
+    fine_tuning_rate = 0.002
     writers: ClassVar[Mapping[str, Writer]] = {"rosinality": write_rosinality, **Backbone.writers}
 
     def recognises(self, source: Source) -> bool:
@@ -28,6 +30,9 @@ class StyleGAN2(Backbone):
     def read_discriminator(self, source: Source) -> nn.Module:
         reader = _reader(source)
         return reader.read_discriminator(source) if reader else super().read_discriminator(source)
+
+    def new_discriminator(self, view: GeneratorView) -> Discriminator:
+        return Discriminator(DiscriminatorConfig(widths=cast(Generator, view.model).config.widths))
 
     def build(self, settings: PretrainSettings) -> tuple[Generator, Discriminator]:
         """The discriminator is two thirds as wide as the generator, which makes it as costly."""

@@ -12,6 +12,7 @@ from leftmod.settings import PretrainSettings
 
 class StyleSwin(Backbone):
     generator_type, discriminator_type = SwinGenerator, WaveletDiscriminator
+    fine_tuning_rate = 0.002
 
     def recognises(self, source: Source) -> bool:
         return super().recognises(source) or styleswin.recognises(source)

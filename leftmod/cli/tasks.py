@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import leftmod
+from leftmod.backbones import backbones
 from leftmod.builtin import DEFAULT_BASE
 from leftmod.settings import SAMPLING_STEPS
 from leftmod.store import AdapterStore
@@ -118,8 +120,8 @@ def choice_of(arguments: Iterable[str], store: AdapterStore) -> Choice:
 def generator_with(tasks: Iterable[str], base: str | None, store: AdapterStore) -> "nn.Module":
     """Open the base on the best device, with the tasks loaded."""
     bases = {task: store.base_of(task) for task in tasks}
-    if task := next((task for task in bases if _translates(task, store)), None):
-        raise ValueError(f"{task!r} is a translator's task. Pass it to funit translate --task.")
+    for task, command in _for_other_commands(bases, store).items():
+        raise ValueError(f"{task!r} is not a generator's task. Pass it to {command} --task.")
     generator = leftmod.load_generator(base or next(iter(bases.values()), DEFAULT_BASE))
 
     from leftmod.utils.devices import best_device
@@ -180,8 +182,11 @@ def generators_for(
 
 
 def drawing_tasks(store: AdapterStore) -> list[str]:
-    return [task for task in store.tasks() if not _translates(task, store)]
+    others = _for_other_commands(tasks := store.tasks(), store)
+    return [task for task in tasks if task not in others]
 
 
-def _translates(task: str, store: AdapterStore) -> bool:
-    return bool(store.config(task).training.get("translator"))
+def _for_other_commands(tasks: Iterable[str], store: AdapterStore) -> dict[str, str]:
+    """Return the tasks that a plug-in keeps for a command of its own, each with that command."""
+    pairs = product({task: store.config(task) for task in tasks}.items(), backbones())
+    return {task: name for (task, config), each in pairs if (name := each.command_for(config))}

@@ -7,9 +7,8 @@ from typing import Any
 import click
 
 import leftmod
-from leftmod.builtin import BASES, DEFAULT_BASE, TASKS
+from leftmod.builtin import BASES, DEFAULT_BASE, NAMED, TASKS
 from leftmod.cli import common, scores
-from leftmod.hub.downloads import NAMED
 from leftmod.settings import RUNNING_SAMPLES, SCORE_EVERY, TrainSettings
 from leftmod.store import AdapterStore
 

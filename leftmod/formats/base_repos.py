@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from leftmod import hub
 from leftmod.formats import folder, pipelines
 from leftmod.formats.source import Source
-from leftmod.store import config as adapter_config
+from leftmod.store.config import CONFIG_NAME, WEIGHTS_NAME
 
 MARKS = (folder.CONFIG_NAME, pipelines.INDEX_NAME)
 _CONFIGS = re.compile(r"((unet|vqvae|vae|scheduler)/)?(config|scheduler_config|model_index)\.json")
@@ -17,9 +17,7 @@ _CHECKPOINT_SUFFIXES = (".pkl", ".pt", ".pth", ".ckpt")
 def sole_checkpoint(files: list[str]) -> str | None:
     """Return a repo's one checkpoint. Beside a config, safetensors are another library's model."""
     suffixes = _CHECKPOINT_SUFFIXES + (() if folder.CONFIG_NAME in files else (".safetensors",))
-    found = [
-        n for n in files if n.endswith(suffixes) and not n.endswith(adapter_config.WEIGHTS_NAME)
-    ]
+    found = [n for n in files if n.endswith(suffixes) and not n.endswith(WEIGHTS_NAME)]
     return found[0] if len(found) == 1 else None
 
 
@@ -30,7 +28,7 @@ class BaseRepo(hub.Snapshot):
             return self.open([*configs, *weights], lambda: reader(Source(self.folder)), keep=True)
         if checkpoint := sole_checkpoint(self.files):
             return self.open([checkpoint], lambda: reader(Source(self.folder / checkpoint)), True)
-        if any(name.endswith(adapter_config.CONFIG_NAME) for name in self.files):
+        if any(name.endswith(CONFIG_NAME) for name in self.files):
             raise ValueError(
                 f"{self.repo_id} is an adapter, not a base. Open its base, then add it with "
                 "load_adapter, or with `leftmod pull`."

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_type_hints
 
+import msgspec
 import safetensors.torch
 from torch import Tensor, nn
 
@@ -16,7 +17,7 @@ from leftmod.formats.weights import Network, NoDiscriminatorError, Weights
 from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.utils.digest import digest
 from leftmod.utils.files import DamagedError, write_atomically
-from leftmod.utils.limits import MAX_CHECKPOINT_BYTES, MAX_LAYERS, require_at_most
+from leftmod.utils.limits import MAX_CHECKPOINT_BYTES, require_at_most
 
 FORMAT = 1
 CONFIG_NAME = "config.json"
@@ -60,11 +61,9 @@ def read_network(source: Source, part: str, kind: type[Network]) -> Network:
     if part == "discriminator" and not (entries and path.exists()):
         raise NoDiscriminatorError(source.path)
     try:
-        values = {k: tuple(v) if isinstance(v, list) else v for k, v in dict(entries or {}).items()}
-        config = get_type_hints(kind.__init__)["config"](**values)
-        for name, hint in get_type_hints(type(config)).items():
-            if not _fits(name, getattr(config, name), hint):
-                raise ValueError(f"{name} is out of range")
+        config_type = get_type_hints(kind.__init__)["config"]
+        config_type(**dict(entries or {}))  # The decoder would pass over unknown names.
+        config = msgspec.convert(entries, config_type)
     except (ValueError, TypeError) as error:
         raise DamagedError(
             f"{source.path / CONFIG_NAME} is damaged ({error!r}). Copy the base again."
@@ -74,17 +73,6 @@ def read_network(source: Source, part: str, kind: type[Network]) -> Network:
     if isinstance(network, StyledGenerator) and "mean_style" in tensors:
         network.set_mean_style(tensors["mean_style"])
     return network
-
-
-def _fits(name: str, value: Any, hint: Any) -> bool:
-    """Layers are built before they are compared with the weights, so their number is bounded."""
-    if hint == tuple[int, ...]:
-        listed = isinstance(value, tuple) and len(value) <= MAX_LAYERS
-        return listed and all(type(each) is int and abs(each) <= 2**31 for each in value)
-    if hint is int:
-        counts_layers = name.endswith(("depth", "blocks", "downs", "levels"))
-        return type(value) is int and abs(value) <= (MAX_LAYERS if counts_layers else 2**31)
-    return hint != float | None or isinstance(value, int | float | None)
 
 
 def _checksum(tensors: dict[str, Tensor]) -> str:

@@ -85,8 +85,8 @@ def _shared_config(weights: Weights, settings: Settings) -> Settings:
             f"{weights.path} uses another activation or resampling filter than StyleGAN2's. "
             "Build the model with its own code, and call leftmod.wrap on it."
         )
-    if (pace := settings.get("lr_multiplier", 0.01)) != 0.01:
-        weights.scale("mapping.fc", pace / 0.01)
+    if (lr_multiplier := settings.get("lr_multiplier", 0.01)) != 0.01:
+        weights.scale("mapping.fc", lr_multiplier / 0.01)
     return {
         "classes": weights.size("mapping.embed.weight", -1) if weights.has("mapping.embed") else 0,
         "mapping_depth": weights.highest("mapping.fc") + 1,

@@ -1,4 +1,8 @@
-"""Checkpoints of rosinality/stylegan2-pytorch. The weights' shapes give the architecture."""
+"""Checkpoints of rosinality/stylegan2-pytorch. The weights' shapes give the architecture.
+
+That code builds only its own widths, with latents as long as styles. A narrower network is written
+padded with zeros, which leaves its images as they were.
+"""
 
 import copy
 import math
@@ -95,8 +99,8 @@ def rescale_mapping(weights: Weights, source: Source) -> None:
     """Bring a mapping that was trained with another `lr_mlp` to the usual one."""
     arguments = source.entry("args")
     arguments = arguments if isinstance(arguments, Mapping) else getattr(arguments, "__dict__", {})
-    if isinstance(pace := arguments.get("lr_mlp"), int | float) and pace != 0.01:
-        weights.scale("style.", pace / 0.01)
+    if isinstance(lr_multiplier := arguments.get("lr_mlp"), int | float) and lr_multiplier != 0.01:
+        weights.scale("style.", lr_multiplier / 0.01)
 
 
 def write_rosinality(generator: Generator, path: Path) -> None:

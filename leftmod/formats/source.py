@@ -24,6 +24,17 @@ _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
 
 class Source:
+    """A file or folder that a backbone reads without running code from it.
+
+    Args:
+        path: The file or folder.
+
+    Examples:
+        >>> source = leftmod.Source(pathlib.Path("my-base"))
+        >>> source.json("config.json")["architecture"]
+        'stylegan2'
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.problem: ValueError | None = None  # Why `content` is None.
@@ -50,7 +61,17 @@ class Source:
                 return None
 
     def json(self, name: str) -> dict[str, Any]:
-        """Return a JSON file of the folder, or nothing if there is no such file."""
+        """Read a JSON file of the folder.
+
+        Args:
+            name: The file's name.
+
+        Returns:
+            Its entries, or none if there is no such file.
+
+        Raises:
+            ValueError: The file is damaged or too large.
+        """
         path = self.path / name
         if not path.is_file():
             return {}
@@ -61,11 +82,28 @@ class Source:
             raise DamagedError(f"{path} is damaged ({error}). Copy the base again.") from error
 
     def entry(self, name: str) -> Any:
-        """Return one entry of a checkpoint that is a dict, or None."""
+        """Look into a checkpoint that is a dict.
+
+        Args:
+            name: A key.
+
+        Returns:
+            Its value, or None.
+        """
         return self.content.get(name) if isinstance(self.content, Mapping) else None
 
     def state(self, *parts: str) -> dict[str, Tensor]:
-        """Return the tensors of the first of `parts` in the file, or of the file itself."""
+        """Read a checkpoint's state dict.
+
+        Args:
+            *parts: Keys under which it may lie. With none of them, the whole file is taken.
+
+        Returns:
+            The tensors, without the prefixes that torch's wrappers add.
+
+        Raises:
+            ValueError: The file is smaller than its tensors.
+        """
         found: tuple[Any, ...] = (*map(self.entry, parts), self.content, {})
         state = {
             re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): value

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from huggingface_hub import ModelCard
 
 from leftmod import hub
+from leftmod.builtin import NAMED
 from leftmod.hub import downloads
 from leftmod.store.config import AdapterConfig
 
@@ -63,13 +64,13 @@ def base_section(repo_id: str, architecture: str, origin: str | None, usage: Usa
     opening = f"model = {usage.opener}({_literal(repo_id)})"
     code = [f"import {usage.opener.partition('.')[0]}", "", opening, *usage.lines]
     about = f"A {_text(architecture)} base, {usage.purpose}."
-    named = origin if origin in downloads.NAMED else None
+    named = origin if origin in NAMED else None
     about += f" It is a copy of {named}. {_licence_of(named)}" if named else ""
     return Section(".", repo_id.partition("/")[2], about, code, named, is_base=True)
 
 
 def _licence_of(base: str) -> str:
-    if base in downloads.NAMED:
+    if base in NAMED:
         return f"The base is under the [{downloads.LICENCE}]({downloads.licence_url(base)})."
     return "The base's own licence applies too."
 
@@ -88,7 +89,7 @@ def updated_card(old: str, section: Section, pictured: bool, license: str | None
     if section.is_base:
         data.pop("base_model")
     # NVIDIA's weights keep their licence. An adapter of them has it, unless it has its own.
-    if section.base in downloads.NAMED and (section.is_base or data["license"] == "unknown"):
+    if section.base in NAMED and (section.is_base or data["license"] == "unknown"):
         data["license"], data["license_name"] = "other", _LICENCE_NAME
         data["license_link"] = downloads.licence_url(str(section.base))
     # The Hub refuses a card whose base_model does not have the form of a model's id.

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from leftmod.builtin import NAMED
 from leftmod.utils.files import replacing
 
 HOST = "https://nvlabs-fi-cdn.nvidia.com"
@@ -14,16 +15,6 @@ LICENCE = "NVIDIA Source Code License, for non-commercial use only"
 LICENCE_URLS = {
     "stylegan2": "https://nvlabs.github.io/stylegan2/license.html",
     "stylegan2-ada-pytorch": "https://nvlabs.github.io/stylegan2-ada-pytorch/license.html",
-}
-_ADA = "stylegan2-ada-pytorch/pretrained/transfer-learning-source-nets"
-NAMED = {
-    "ffhq256": f"{_ADA}/ffhq-res256-mirror-paper256-noaug.pkl",
-    "ffhq512": f"{_ADA}/ffhq-res512-mirror-stylegan2-noaug.pkl",
-    "ffhq1024": f"{_ADA}/ffhq-res1024-mirror-stylegan2-noaug.pkl",
-    "celebahq256": f"{_ADA}/celebahq-res256-mirror-paper256-kimg100000-ada-target0.5.pkl",
-    "lsundog256": f"{_ADA}/lsundog-res256-paper256-kimg100000-noaug.pkl",
-    "church256": "stylegan2/networks/stylegan2-church-config-f.pkl",
-    "car512": "stylegan2/networks/stylegan2-car-config-f.pkl",
 }
 
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Unpack
 
 from torch import Tensor, nn
 
 from leftmod.adapters import Blend, Resolutions, activating, as_weights
-from leftmod.inference.sampling import generate
+from leftmod.inference.sampling import Noise, SamplingOptions, generate
 
 
 def morph(
@@ -18,11 +18,29 @@ def morph(
     frames: int = 16,
     *,
     resolutions: Resolutions = None,
-    **options: Any,
+    noise: Noise = "stored",
+    **options: Unpack[SamplingOptions],
 ) -> Iterator[Tensor]:
-    """Yield `generate`'s images as the blend goes from stop to stop, and back to the first.
+    """Animate from task to task, and back to the first.
 
-    A stop is a task, a blend or None. Each leg takes `frames`, and starts exactly at its stop.
+    Args:
+        generator: A model that has adapters.
+        stops: Two or more of: a task's name, a mapping from names to weights, or None for the base.
+        seeds: A whole number for each image in a frame.
+        frames: The number of frames from one stop to the next.
+        resolutions: For some tasks, the lowest and highest resolution of the layers that they act
+            on, such as `{"neon": (32, 64)}`.
+        noise: As in `generate`.
+        **options: The other arguments of `generate`.
+
+    Yields:
+        Each frame, as `generate` returns it. A leg starts exactly at its stop.
+
+    Raises:
+        ValueError: There are fewer than two stops, or a task is unknown.
+
+    Examples:
+        >>> frames = list(leftmod.morph(generator, ["sketches", "neon"], seeds=[0], frames=2))
     """
     seeds, weights = list(seeds), [as_weights(stop) for stop in stops]
     if len(stops) < 2 or frames < 1:
@@ -32,7 +50,7 @@ def morph(
             blend = _between(start, end, (1 - math.cos(math.pi * frame / frames)) / 2)
             limits = {task: span for task, span in (resolutions or {}).items() if task in blend}
             with activating(generator, blend, limits):
-                images = generate(generator, seeds, **options)
+                images = generate(generator, seeds, noise=noise, **options)
             yield images
 
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 import numpy as np
 import torch
@@ -13,18 +13,25 @@ from torch import Tensor, nn
 
 from leftmod.adapters import bare, not_training
 from leftmod.inference.view import GeneratorView
-from leftmod.models.stylegan2 import Generator as StyleGAN2
-from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.settings import MAX_SEED
 from leftmod.utils.devices import computing_in, fastest_dtype
 from leftmod.utils.memory import reusing_memory
 from leftmod.utils.modes import evaluating
+from leftmod.utils.seeding import seeded
 
 # Pixels in a batch.
 _CPU_PIXELS = 256 * 256
 _GPU_PIXELS = 32 * 256 * 256
 Labels = int | Sequence[int] | Tensor | None
 Noise = Literal["stored", "random"]
+
+
+class SamplingOptions(TypedDict, total=False):
+    dtype: torch.dtype | None
+    truncation: float
+    labels: Labels
+    steps: int | None
+    batch_size: int | None
 
 
 def generate(
@@ -38,15 +45,34 @@ def generate(
     batch_size: int | None = None,
     noise: Noise = "stored",
 ) -> Tensor:
-    """Return one image per seed, as float32 [n, 3, h, w] in [-1, 1] on the CPU.
+    """Draw one image for each seed, under the active task or blend.
 
-    `dtype` is the precision to compute in, by default the fastest that the device has natively.
-    `labels` is a class index for all images or for each, by default the seed modulo the classes.
-    `steps` is a diffusion model's number of sampling steps. The generator runs in eval mode.
+    The generator runs in eval mode, and the caller's random state stays as it was.
 
-    With `noise="stored"`, all of a StyleGAN2's images share the noise maps that it stores. With
-    "random", each has its own, which follow from its seed. A foreign generator that draws random
-    numbers itself is then seeded for each batch. The caller's random state stays as it was.
+    Args:
+        generator: A GAN or a diffusion model from `load_generator`, or any module that maps latents
+            to images.
+        seeds: A whole number for each image.
+        dtype: The precision to compute in. By default it is the fastest that the device has
+            natively.
+        truncation: Below 1, it draws styles towards their mean, which trades variety for quality.
+        labels: A class index for all images, or one for each. By default it is the seed modulo the
+            number of classes.
+        steps: A diffusion model's number of sampling steps.
+        batch_size: The number of images to draw at once. By default it suits the device.
+        noise: With "stored", a StyleGAN2's images share the noise maps that it stores. With
+            "random", each has its own, which follow from its seed, and a generator that draws
+            random numbers itself is seeded for each batch.
+
+    Returns:
+        The images, as float32 [n, 3, h, w] in [-1, 1], on the CPU.
+
+    Raises:
+        ValueError: A seed is out of range, or the generator does not take an argument.
+
+    Examples:
+        >>> leftmod.generate(generator, seeds=range(4)).shape
+        torch.Size([4, 3, 64, 64])
     """
     options: dict[str, Any] = {"truncation": truncation, "steps": steps, "noise": noise}
     return torch.cat(list(generate_batches(generator, seeds, dtype, labels, batch_size, **options)))
@@ -71,7 +97,7 @@ def generate_batches(
     weight = view.weight
     if batch_size is None:
         pixels = _CPU_PIXELS if weight.is_cpu else _GPU_PIXELS
-        least = 8 if isinstance(view.model, StyleGAN2) else 2  # It draws large maps one by one.
+        least = getattr(view.model, "least_batch", 2)
         batch_size = max(least, pixels // math.prod(view.size))
     if batch_size < 1:
         raise ValueError(f"The batch size must be 1 or more, not {batch_size}.")
@@ -87,8 +113,8 @@ def generate_batches(
             batch = slice(start, start + batch_size)
             if labels is not None:
                 options["labels"] = labels[batch]
-            if noise == "random" and isinstance(view.model, StyleGAN2):
-                options["noise"] = view.model.seeded_noise(seeds[batch])
+            if noise == "random" and (seeded_noise := getattr(view.model, "seeded_noise", None)):
+                options["noise"] = seeded_noise(seeds[batch])
             with (
                 torch.no_grad(),
                 _seeding(generator, noise, seeds[batch]),
@@ -105,12 +131,9 @@ def latents(seeds: Iterable[int], z_dim: int) -> Tensor:
 
 
 def _seeding(generator: nn.Module, noise: Noise, seeds: list[int]) -> AbstractContextManager[None]:
-    """Seed the random numbers that a generator may draw itself. Ours draw none in eval mode."""
-    if noise == "stored" or isinstance(bare(generator), StyledGenerator):
+    """Seed the random numbers that a generator may draw itself."""
+    if noise == "stored" or hasattr(bare(generator), "seeded_noise"):
         return nullcontext()
-
-    from leftmod.training.order import seeded  # Its package takes long to import.
-
     return seeded(*seeds, device=next((each.device for each in generator.parameters()), None))
 
 

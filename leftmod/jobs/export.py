@@ -20,10 +20,24 @@ _BY_SUFFIX = {
 def export(
     generator: nn.Module, out: str | Path, format: str | None = None, *, overwrite: bool = False
 ) -> Path:
-    """Write the active task or blend as a plain model, and return its path.
+    """Write the active task or blend as a plain model, which runs without leftmod.
 
-    `format` is "rosinality", "diffusers" or "onnx". By default it is the one that the suffix of
-    `out` names, or else the base's own.
+    Args:
+        generator: A generator, with or without adapters. It does not change.
+        out: The file or folder to write.
+        format: "rosinality", "diffusers" or "onnx". By default it follows from the suffix of `out`,
+            or else from the base.
+        overwrite: Whether to replace what is at `out`.
+
+    Returns:
+        The path `out`.
+
+    Raises:
+        FileExistsError: `out` exists, and `overwrite` is False.
+        ValueError: The format cannot express this generator.
+
+    Examples:
+        >>> path = leftmod.export(generator, "sketches.pt")
     """
     out, generator = Path(out).expanduser(), bare(generator)
     backbone = backbone_of(generator)

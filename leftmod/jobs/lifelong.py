@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 
@@ -25,15 +25,21 @@ from leftmod.jobs.train import recipe_for, store_trained
 from leftmod.metrics.diversity import hardest_order
 from leftmod.metrics.features import Features
 from leftmod.metrics.lpips import scoring_lpips
-from leftmod.settings import BASELINES, DEFAULT_FEATURES, SCORED_SAMPLES, TrainSettings
+from leftmod.settings import (
+    BASELINES,
+    DEFAULT_FEATURES,
+    SCORED_SAMPLES,
+    TrainOptions,
+    TrainSettings,
+)
 from leftmod.store import AdapterStore
 from leftmod.training import fit
 from leftmod.training.model_folders import training_into
-from leftmod.training.order import seeded
 from leftmod.training.processes import processes
 from leftmod.utils.devices import best_device
 from leftmod.utils.digest import digest
 from leftmod.utils.files import write_atomically
+from leftmod.utils.seeding import seeded
 
 REPORT_NAME, PLOT_NAME = "report.json", "forgetting.png"
 BASE_SAMPLES = 16
@@ -52,13 +58,37 @@ def lifelong(
     count: int = SCORED_SAMPLES,
     features: str = DEFAULT_FEATURES,
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[TrainOptions],
 ) -> dict[str, Any]:
-    """Learn the tasks in turn by each method, and score each when learned and at the end.
+    """Learn tasks one after another, and measure how much of each is forgotten.
 
-    A task is a built-in one, a folder of shots, or a folder with `shots/` and `held-out/`.
-    `references` holds a folder of held-out pictures for each task's name. `options` are the fields
-    of `TrainSettings`. The report is returned, and written to `out` with a plot.
+    Each task is scored when it has been learned, and again at the end. The same call resumes.
+
+    Args:
+        folders: The tasks. Each is a built-in name, a folder of shots, or a folder with `shots/`
+            and `held-out/`.
+        out: The folder for the report, its plot and the runs.
+        base: A source that `load_generator` opens, or any module that maps latents to images.
+        methods: Any of "left", "finetune" and "lora".
+        discriminator: A discriminator, or where to load it from. By default it is the one that came
+            with the base. It is copied, and never changed.
+        references: A folder that has a folder of held-out pictures under each task's name.
+        reorder: Whether to put the tasks in the hardest order, as the paper does.
+        count: The number of samples for each score.
+        features: The network whose features are compared: "dinov2", "dinov2-112", "inception",
+            "pytorch-fid" or "resnet18".
+        overwrite: Whether to replace a report, or runs with other settings.
+        **options: The fields of `TrainSettings`.
+
+    Returns:
+        The report, as it is written to `out`.
+
+    Raises:
+        FileExistsError: `out` holds a report, and `overwrite` is False.
+        ValueError: A task, a method or a setting cannot be used.
+
+    Examples:
+        >>> report = leftmod.lifelong(["sketches", "neon"], "report")  # doctest: +SKIP
     """
     settings, out, methods = TrainSettings(**options), Path(out).expanduser(), list(methods)
     if (out / REPORT_NAME).exists() and not overwrite:

@@ -3,14 +3,13 @@
 from torch import nn
 
 from leftmod.adapters import adapted_part, set_adapter, wrap
+from leftmod.backbones import backbone_of
 from leftmod.injection import freeze
-from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.settings import TrainSettings
 from leftmod.training import Recipe
 from leftmod.utils.extras import optional
 
-# StyleGAN2's own rate for weights of unit scale, and the usual ones for plain layers.
-EQUALISED_RATE, PLAIN_RATE, LORA_RATE = 0.002, 1e-4, 0.001
+LORA_RATE = 0.001
 
 
 class Method:
@@ -40,7 +39,7 @@ class FineTuning(Method):
 
     def __init__(self, model: nn.Module, settings: TrainSettings) -> None:
         super().__init__(model, settings)
-        self.rate = EQUALISED_RATE if isinstance(model, StyledGenerator) else PLAIN_RATE
+        self.rate = backbone_of(model).fine_tuning_rate
 
     def begin(self, task: str) -> None:
         self.model.requires_grad_(False)

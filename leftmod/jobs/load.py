@@ -1,9 +1,8 @@
-"""Opening a base, whatever holds it and wherever it is."""
+"""Opening a base or an adapter, whatever holds it and wherever it is."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -11,15 +10,14 @@ from leftmod import hub
 from leftmod.adapters import Model, adapted_part
 from leftmod.backbones import backbones, names
 from leftmod.backbones.base import Backbone
-from leftmod.builtin import BASES
+from leftmod.builtin import BASES, NAMED
 from leftmod.formats import folder, lfs_gan, nvidia
 from leftmod.formats.base_repos import MARKS
 from leftmod.formats.resolve import open_network
-from leftmod.formats.source import Source
+from leftmod.formats.source import Source, reading
 from leftmod.formats.weights import NoDiscriminatorError
 from leftmod.hub import downloads
 from leftmod.hub.adapter_repos import AdapterRepo
-from leftmod.store import config as adapter_config
 from leftmod.store.adapter import Adapter, Host
 from leftmod.store.config import CONFIG_NAME, WEIGHTS_NAME
 from leftmod.utils.origin import origin_of, record_origin
@@ -27,8 +25,26 @@ from leftmod.utils.origin import origin_of, record_origin
 
 def load_generator(
     source: str | Path, *, revision: str | None = None, token: str | None = None
-) -> Any:
-    """Open a base in eval mode and float32: a name, a file, a folder, or a repo on the Hub."""
+) -> nn.Module:
+    """Open a base. No code from the file is run.
+
+    Args:
+        source: The name of a base, such as "portraits" or "ffhq256", a checkpoint file, a folder,
+            or a repo on the Hub.
+        revision: A branch, tag or commit of a repo on the Hub.
+        token: A Hugging Face token. By default it is the one that `hf auth login` stored.
+
+    Returns:
+        The generator, on the CPU, in eval mode and float32.
+
+    Raises:
+        FileNotFoundError: There is no such base.
+        ValueError: The source is damaged, or holds something that no backbone opens.
+        OSError: A download failed.
+
+    Examples:
+        >>> base = leftmod.load_generator("portraits")
+    """
     generator, origin = _open(source, lambda s: _backbone(s).read_generator(s), revision, token)
     for model in (generator, adapted_part(generator)):
         record_origin(model, origin)
@@ -37,8 +53,25 @@ def load_generator(
 
 def load_discriminator(
     source: str | Path, *, revision: str | None = None, token: str | None = None
-) -> Any:
-    """Open the discriminator that was trained with a base, in eval mode and float32."""
+) -> nn.Module:
+    """Open the discriminator that was trained with a base.
+
+    Args:
+        source: The name of a base, such as "portraits" or "ffhq256", a checkpoint file, a folder,
+            or a repo on the Hub.
+        revision: A branch, tag or commit of a repo on the Hub.
+        token: A Hugging Face token. By default it is the one that `hf auth login` stored.
+
+    Returns:
+        The discriminator, on the CPU, in eval mode and float32.
+
+    Raises:
+        FileNotFoundError: There is no such base.
+        ValueError: The source is damaged, or has no discriminator.
+
+    Examples:
+        >>> discriminator = leftmod.load_discriminator("portraits")
+    """
     return _open(source, lambda s: _backbone(s).read_discriminator(s), revision, token)[0]
 
 
@@ -63,19 +96,19 @@ def _open(
     token: str | None,
 ) -> tuple[nn.Module, str]:
     named, name = BASES, str(source)
-    if source in downloads.NAMED and not holds_a_model(Path(source)):
+    if source in NAMED and not holds_a_model(Path(source)):
         hub.require_repo_for_revision(source, revision)
         named = {name: downloads.download(name, check=lambda file: _backbone(Source(file)))}
     missing = (
         f"There is no base {name!r}. Pass --base a checkpoint file, a folder, a repo on "
-        f"the Hub, or one of: {', '.join([*BASES, *downloads.NAMED])}."
+        f"the Hub, or one of: {', '.join([*BASES, *NAMED])}."
     )
     return open_network(source, read, revision, token, named=named, missing=missing)
 
 
 def _backbone(source: Source) -> Backbone:
     path = source.path
-    parts = (adapter_config.CONFIG_NAME, adapter_config.WEIGHTS_NAME)
+    parts = (CONFIG_NAME, WEIGHTS_NAME)
     if path.name in parts or (path / parts[0]).exists() or lfs_gan.recognises(source):
         raise _adapter_error(path)
     for backbone in backbones():
@@ -99,14 +132,9 @@ def _unknown(source: Source) -> Exception:
         return ValueError(f"{path} is one part of a base. Pass its folder, {path.parent}.")
     if source.problem:
         return source.problem
-    if any(key.endswith(".m_in") for key in source.state()) or any(
-        path.glob(f"*/{adapter_config.CONFIG_NAME}")
-    ):
+    if any(key.endswith(".m_in") for key in source.state()) or any(path.glob(f"*/{CONFIG_NAME}")):
         return _adapter_error(path)
-    architecture = folder.architecture(source)
-    if architecture == "funit" or source.entry("gen_test"):
-        return ValueError(f"{path} is a FUNIT translator. Open it with funit.load, or `funit`.")
-    if architecture:
+    if architecture := folder.architecture(source):
         return ValueError(f"{path} needs the backbone {architecture!r}. Install its package.")
     if path.is_dir():
         return FileNotFoundError(
@@ -132,11 +160,33 @@ def load_adapter(
     check_base: bool = True,
     activation: str | None = None,
 ) -> Model:
-    """Add a saved adapter to a model under the name `task` (its own by default), and activate it.
+    """Add a saved adapter to a model, and activate it.
 
-    The model does not change unless the whole adapter is sound and fits. `check_base=False`
-    allows a deliberate transfer to another base with the same layers. `activation` is for an
-    LFS-GAN file, which does not record it: ReLU if not given.
+    The model does not change unless the whole adapter is sound and fits.
+
+    Args:
+        model: The base that the adapter was trained on.
+        source: An adapter's folder, a repo on the Hub, or an official LFS-GAN file.
+        task: The name to give the task, which by default is its own. It also picks among the tasks
+            of a repo.
+        subfolder: The adapter's folder within `source`.
+        revision: A branch, tag or commit of a repo on the Hub.
+        token: A Hugging Face token. By default it is the one that `hf auth login` stored.
+        trainable: Whether the factors require gradients.
+        check_base: Pass False to transfer the adapter to another base with the same layers.
+        activation: The activation of an LFS-GAN file, which does not record it. It is "relu" by
+            default.
+
+    Returns:
+        The same model.
+
+    Raises:
+        FileNotFoundError: There is no adapter at `source`.
+        ValueError: The adapter is damaged, was made for another base, or has a name that is taken.
+
+    Examples:
+        >>> base = leftmod.load_generator("portraits")
+        >>> model = leftmod.load_adapter(base, "adapters/neon")
     """
     host, path = Host(model), Path(source).expanduser() / (subfolder or "")
     hub.require_repo_for_revision(source, revision)
@@ -157,9 +207,6 @@ def load_adapter(
 
 
 def _official(path: Path, model: nn.Module, activation: str) -> Adapter:
-    from leftmod.formats import lfs_gan
-    from leftmod.formats.source import Source, reading
-
     if lfs_gan.recognises(source := Source(path)):
         with reading(path):
             return lfs_gan.read_task(source, model, activation)

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 
@@ -14,14 +14,14 @@ from leftmod.inference.view import GeneratorView
 from leftmod.jobs.load import discriminator_of, holds_a_model, load_discriminator, load_generator
 from leftmod.recipes.pretrain.stages import Stages
 from leftmod.recipes.pretrain.traits import read_traits
-from leftmod.settings import PretrainSettings
+from leftmod.settings import PretrainOptions, PretrainSettings
 from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
 from leftmod.training.model_folders import replace_model, require_no_model, training_into
-from leftmod.training.order import seeded
 from leftmod.training.processes import from_main
 from leftmod.utils.archives import unpacked
 from leftmod.utils.digest import digest
 from leftmod.utils.files import replacing
+from leftmod.utils.seeding import seeded
 
 logger = logging.getLogger("leftmod")
 
@@ -33,14 +33,31 @@ def pretrain(
     start: str | Path | None = None,
     traits: str | Path | None = None,
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[PretrainOptions],
 ) -> Path:
-    """Train a base on a folder or zip file of images or of class folders, and return its folder.
+    """Train a base on many pictures.
 
-    `start` is a base to go on from, which decides the architecture. `traits` is a CSV file of each
-    image's traits, which gives a new GAN a head start. `options` are the fields of
-    `PretrainSettings`. The same call resumes an interrupted run. With more `steps` it extends a
-    finished one, whose base is kept in `out/runs`.
+    The same call resumes an interrupted run. With more `steps`, it extends a finished one, and
+    keeps the earlier base in `out/runs`.
+
+    Args:
+        data: A folder or zip file of pictures, or of folders of them.
+        out: The folder to write the base to.
+        start: A base to go on from. It decides the architecture.
+        traits: A CSV file of each picture's traits, which gives a new GAN a head start.
+        overwrite: Whether to replace a base, or a run with other settings, in `out`.
+        **options: The fields of `PretrainSettings`.
+
+    Returns:
+        The folder `out`.
+
+    Raises:
+        FileExistsError: `out` holds a base that this call does not extend.
+        FloatingPointError: Training diverged.
+        ValueError: A picture or a setting cannot be used.
+
+    Examples:
+        >>> folder = leftmod.pretrain("photos/", "new-base", size=16, steps=2)
     """
     settings = PretrainSettings(traits=None if traits is None else str(traits), **options)
     out = Path(out).expanduser()

@@ -28,21 +28,38 @@ Distance = Callable[[Tensor], Tensor]
 
 @dataclass
 class Projection:
-    """A picture as a latent, and a departure from that latent's style.
+    """A picture as a latent, and an offset from that latent's style.
 
-    Tasks adapt the mapping too. The latent goes through the active one, and the departure stays.
+    Tasks adapt the mapping network too. So the latent goes through the active one, and the offset
+    stays as it is.
+
+    Attributes:
+        picture: The picture, as [3, h, w] in [-1, 1].
+        z: The latent, as [1, z_dim].
+        delta_w: The offset for each layer's style, as [1, slots, w_dim].
+
+    Examples:
+        >>> leftmod.project(generator, "me.png").picture.shape
+        torch.Size([3, 64, 64])
     """
 
-    picture: Tensor  # [3, h, w] in [-1, 1].
-    z: Tensor  # [1, z_dim]
-    departure: Tensor  # [1, slots, w_dim]
+    picture: Tensor
+    z: Tensor
+    delta_w: Tensor
 
     @torch.no_grad()
     def draw(self, generator: nn.Module) -> Tensor:
-        """Return the picture [3, h, w] in [-1, 1], as the active task or blend draws it."""
+        """Redraw the picture under the active task or blend.
+
+        Args:
+            generator: The generator that the picture was projected into.
+
+        Returns:
+            An image [3, h, w] in [-1, 1], on the CPU.
+        """
         view = GeneratorView(generator)
         with evaluating(generator):
-            w = view.styles(self.z.to(view.weight))[:, None] + self.departure.to(view.weight)
+            w = view.styles(self.z.to(view.weight))[:, None] + self.delta_w.to(view.weight)
             return view.draw(w)[0].float().clamp(-1, 1).cpu()
 
 
@@ -55,10 +72,24 @@ def project(
     perceptual: bool | None = None,
     seed: int = 0,
 ) -> Projection:
-    """Find the styles from which the base best draws a file, or an image [3, h, w] in [-1, 1].
+    """Invert a picture into a GAN's W+ space, so that any task can redraw it.
 
-    `perceptual` adds LPIPS to the distance in pixels, and downloads VGG-16. It is the default
-    from 128 px up, where pixels alone would settle for a blur.
+    Args:
+        generator: A GAN. The search uses its base, whichever task is active.
+        picture: A file, or an image [3, h, w] in [-1, 1] of the size that the base draws.
+        steps: The number of optimisation steps.
+        perceptual: Whether to add LPIPS to the distance in pixels, which downloads VGG-16. It is
+            the default from 128 px up, where pixels alone would give a blur.
+        seed: The seed of the search.
+
+    Returns:
+        The styles that were found.
+
+    Raises:
+        ValueError: The base is not a GAN, or the picture cannot be used.
+
+    Examples:
+        >>> restyled = leftmod.project(generator, "me.png").draw(generator)
     """
     view = GeneratorView(generator)
     if not backbone_of(view.model).adversarial:
@@ -74,8 +105,8 @@ def project(
     perceptual = max(view.size) >= PERCEPTUAL_FROM if perceptual is None else perceptual
     with disable_adapter(generator), evaluating(generator), frozen(generator), torch.enable_grad():
         distance = _distance_to(picture.to(view.weight.device)[None], perceptual)
-        z, departure = _search(view, distance, steps, torch.Generator().manual_seed(seed))
-    return Projection(picture, z.cpu(), departure.cpu())
+        z, delta_w = _search(view, distance, steps, torch.Generator().manual_seed(seed))
+    return Projection(picture, z.cpu(), delta_w.cpu())
 
 
 def _search(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from leftmod.grids import grid
 from leftmod.images import find_images, read_chunks, read_images, side_of, to_float, to_levels
-from leftmod.inference.sampling import Noise, generate_batches
+from leftmod.inference.sampling import Noise, SamplingOptions, generate_batches
 from leftmod.metrics.distances import frechet_distance, kid, precision, recall
 from leftmod.metrics.diversity import Clusters
 from leftmod.metrics.features import Features, in_float32
@@ -44,13 +44,33 @@ def evaluate(
     seed: int = 0,
     picture: str | Path | None = None,
     noise: Noise = "random",
-    **options: Any,
+    **options: Unpack[SamplingOptions],
 ) -> dict[str, Any]:
-    """Score `count` samples of the active task against a folder of real pictures.
+    """Score the active task's samples against real pictures.
 
-    With `shots`, the training pictures, it also measures variety and copying, and can draw samples
-    beside their nearest shots into `picture`. `noise` and `options` go to `generate`. As in the
-    papers, each sample has noise of its own. That follows from its seed, so a score repeats.
+    Args:
+        generator: Any generator that `generate` takes.
+        reference: A folder of real pictures.
+        shots: The folder of training pictures. With it, diversity and copying are measured too.
+        count: The number of samples.
+        features: The network whose features are compared: "dinov2", "dinov2-112", "inception",
+            "pytorch-fid" or "resnet18".
+        seed: The first sample's seed.
+        picture: A .png file in which to draw samples beside their nearest shots.
+        noise: With "random", each sample has noise maps of its own, as in the papers. They follow
+            from its seed, so a score repeats.
+        **options: The other arguments of `generate`.
+
+    Returns:
+        The scores by name, such as `frechet_distance`, `kid`, `precision` and `recall`, and the
+        method by which they were measured.
+
+    Raises:
+        ValueError: There are fewer than two samples or pictures, or a picture cannot be read.
+        ImportError: The `metrics` extra is not installed.
+
+    Examples:
+        >>> scores = leftmod.evaluate(generator, "data/held-out/sketches", count=8)
     """
     _check(count, reference, shots, picture)
     seeds = range(seed, seed + count)
@@ -73,9 +93,28 @@ def score(
     size: int | None = None,
     picture: str | Path | None = None,
 ) -> dict[str, Any]:
-    """The same for a folder. All are read at `size`, by default that of its first picture.
+    """Score a folder of pictures against real ones.
 
-    With no `size`, the features "pytorch-fid" take every picture whole, as that program does.
+    Args:
+        folder: A folder of generated pictures.
+        reference: A folder of real pictures.
+        shots: The folder of training pictures. With it, diversity and copying are measured too.
+        features: The network whose features are compared: "dinov2", "dinov2-112", "inception",
+            "pytorch-fid" or "resnet18".
+        size: The side at which all pictures are read. By default it is that of the first in
+            `folder`, but "pytorch-fid" then takes every picture whole.
+        picture: A .png file in which to draw samples beside their nearest shots.
+
+    Returns:
+        The scores by name, such as `frechet_distance`, `kid`, `precision` and `recall`, and the
+        method by which they were measured.
+
+    Raises:
+        ValueError: A folder has fewer than two pictures, or one that cannot be read.
+        ImportError: The `metrics` extra is not installed.
+
+    Examples:
+        >>> scores = leftmod.score("samples/", "data/held-out/sketches")
     """
     paths = find_images(folder)
     _check(len(paths), reference, shots, picture)

@@ -80,12 +80,30 @@ def push_to_hub(
     picture: str | Path | None = None,
     overwrite: bool = False,
 ) -> str:
-    """Upload a task (the active one by default) with its card, and return the commit's address.
+    """Upload a task with its model card, or upload a base.
 
-    A model that has no adapters is uploaded as a base. Without `overwrite`, only an earlier
-    version of the same task on the same base is replaced.
-    `revision` is a branch, `license` one of the Hub's identifiers, and `picture` a PNG file for the
-    card, in place of generated samples.
+    Args:
+        model: A model that has adapters. One that has none is uploaded as a base.
+        repo_id: The repo, as "user/name". It is created if need be.
+        task: The name of the task. By default it is the active one.
+        subfolder: The folder for the adapter within the repo.
+        private: Whether the repo is private. Samples can resemble the training pictures.
+        token: A Hugging Face token. By default it is the one that `hf auth login` stored.
+        revision: The branch to push to.
+        license: One of the Hub's licence identifiers, for the card.
+        picture: A PNG file for the card, in place of generated samples.
+        overwrite: Whether to replace anything but an earlier version of the same task.
+
+    Returns:
+        The address of the commit.
+
+    Raises:
+        FileExistsError: The repo holds another model in that place.
+        ValueError: The repo is public, and `private` is True.
+        OSError: There is no token, or the Hub refused or could not be reached.
+
+    Examples:
+        >>> address = leftmod.push_to_hub(generator, "USER/neon", task="neon")
     """
     place = Destination(repo_id, subfolder, private, token, revision, overwrite)
     return upload(Publisher(), model, task, place, license, picture)
@@ -156,9 +174,30 @@ def pull(
     token: str | None = None,
     overwrite: bool = False,
 ) -> tuple[list[str], str]:
-    """Copy a repo's tasks, or one, into a store. Return their names, and the commit they are from.
+    """Copy a repo's tasks into a store.
 
     The store does not change unless every adapter has arrived whole, and its name is free.
+
+    Args:
+        repo_id: The repo, as "user/name".
+        task: The one task to copy, or the name to store it under. By default all are copied.
+        store: The store of adapters, or its folder.
+        subfolder: The folder of the one adapter to copy.
+        revision: A branch, tag or commit of a repo on the Hub.
+        token: A Hugging Face token. By default it is the one that `hf auth login` stored.
+        overwrite: Whether to replace tasks of the same names.
+
+    Returns:
+        The names of the tasks, and the commit that they came from.
+
+    Raises:
+        FileExistsError: The store has one of the tasks, and `overwrite` is False.
+        OSError: The Hub refused or could not be reached.
+
+    Examples:
+        >>> address = leftmod.push_to_hub(generator, "USER/sketches")
+        >>> leftmod.pull("USER/sketches", store="pulled")[0]
+        ['sketches']
     """
     hub.require_repo_id(repo_id.partition("@")[0])
     store = store if isinstance(store, AdapterStore) else AdapterStore(store)

@@ -2,11 +2,11 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor, nn
 
@@ -31,6 +31,7 @@ from leftmod.settings import (
     GAN_SETTINGS,
     LEFT_SETTINGS,
     SCORED_SAMPLES,
+    TrainOptions,
     TrainSettings,
 )
 from leftmod.store import AdapterStore, folder_name
@@ -67,14 +68,36 @@ def sweep(
     features: str = DEFAULT_FEATURES,
     score_every: int | None = None,
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[TrainOptions],
 ) -> list[Result]:
-    """Learn each task by each recipe with each seed, and return every run's scores.
+    """Learn each task by each recipe with each seed, and tabulate the scores.
 
-    A task is a built-in one, a folder of shots, or a folder with `shots/`, `held-out/` and perhaps
-    `oracle/`. `options` are the fields of `TrainSettings`, and each goes to the recipes that take
-    it. `out` gets the table as results.md, .csv and .tex, and a figure for each task. Finished runs
-    are kept there, so the same call resumes, and one with more recipes, tasks or seeds adds to it.
+    Finished runs are kept in `out`. So the same call resumes, and one with more recipes, tasks or
+    seeds adds to the table.
+
+    Args:
+        folders: The tasks. Each is a built-in name, a folder of shots, or a folder with `shots/`,
+            `held-out/` and perhaps `oracle/`.
+        out: The folder for results.md, .csv and .tex, the figures and the runs.
+        base: A source that `load_generator` opens.
+        recipes: The names of the recipes.
+        seeds: The number of runs of each recipe on each task.
+        discriminator: Where to load the base's discriminator from, if it has none.
+        count: The number of samples for each score.
+        features: The network whose features are compared: "dinov2", "dinov2-112", "inception",
+            "pytorch-fid" or "resnet18".
+        score_every: If given, the number of steps between scores during each run.
+        overwrite: Whether to repeat the runs that `out` already has.
+        **options: The fields of `TrainSettings`. Each goes to the recipes that take it.
+
+    Returns:
+        The scores of the base, the oracle and every run, for each task.
+
+    Raises:
+        ValueError: A task or a setting cannot be used, or `out` has runs with other settings.
+
+    Examples:
+        >>> results = leftmod.sweep(["neon"], "out", recipes=["fast", "cdc"])  # doctest: +SKIP
     """
     out, recipes = Path(out).expanduser(), list(dict.fromkeys(recipes))
     if not recipes or seeds < 1 or count < 2 or processes().num_processes > 1:
@@ -169,8 +192,8 @@ class Study:
             result["folder"] = folder.relative_to(self.out).as_posix()
             return result | self.scores(opened(self.base, self.out, result), task)
 
-        critic = {"discriminator": self.discriminator and str(self.discriminator)}
-        return self.kept(store.path / "result.json", inputs | settings.identity() | critic, job)
+        source = {"discriminator": self.discriminator and str(self.discriminator)}
+        return self.kept(store.path / "result.json", inputs | settings.identity() | source, job)
 
     def scores(self, generator: nn.Module, task: Task) -> Result:
         return evaluate(generator, task.reference, shots=task.folder, **self.scoring)
@@ -237,7 +260,7 @@ def write_tables(results: Sequence[Result], out: Path, columns: dict[str, str] =
     write_atomically(out / "results.json", json.dumps(results, indent=1).encode())
 
 
-def _settings_for(recipe: str, recipes: list[str], options: dict[str, Any]) -> TrainSettings:
+def _settings_for(recipe: str, recipes: list[str], options: Mapping[str, Any]) -> TrainSettings:
     """Leave out the options that are not for this recipe, but for another one in the sweep."""
 
     def takes(each: str, name: str) -> bool:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from torch import Tensor, nn
 
@@ -30,13 +30,14 @@ from leftmod.jobs.running_scores import RunningScores
 from leftmod.metrics.collapse import copies, has_collapsed
 from leftmod.models.foreign import ForeignDiscriminator
 from leftmod.models.patches import Trunk
-from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig, Generator
+from leftmod.models.stylegan2 import Discriminator
 from leftmod.recipes.few_shot.base import FewShot
 from leftmod.settings import (
     DEFAULT_FEATURES,
     FINE_TUNING,
     RUNNING_SAMPLES,
     SCORE_EVERY,
+    TrainOptions,
     TrainSettings,
 )
 from leftmod.store import DEFAULT_STORE, AdapterStore
@@ -44,12 +45,16 @@ from leftmod.store.adapter import Adapter, save_adapter
 from leftmod.targets import find_targets
 from leftmod.training import Callback, fit
 from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
-from leftmod.training.order import seeded
-from leftmod.training.processes import from_main, held_by_main, processes
+from leftmod.training.model_folders import training_task
+from leftmod.training.processes import from_main, processes
 from leftmod.utils.digest import digest
 from leftmod.utils.files import replacing
 from leftmod.utils.memory import reusing_memory
 from leftmod.utils.origin import base_name
+from leftmod.utils.seeding import seeded
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
 
 logger = logging.getLogger("leftmod")
 SHOWN = 10
@@ -57,7 +62,17 @@ ADVICE = "Train it again with a lower --learning-rate or fewer --steps, or on mo
 
 
 class CollapseError(ValueError):
-    """Training gave a generator whose samples are nearly all alike. It lies in `folder`."""
+    """Training gave a generator whose samples are nearly all alike.
+
+    Attributes:
+        folder: Where the result lies, since it was not stored.
+
+    Examples:
+        >>> try:
+        ...     model = leftmod.train("mine", "photos/")
+        ... except leftmod.CollapseError as error:
+        ...     print(error.folder)
+    """
 
     folder: Path
 
@@ -66,7 +81,7 @@ class CollapseError(ValueError):
 def train(
     task: str,
     data: str | Path | None = None,
-    base: str | Path | nn.Module = DEFAULT_BASE,
+    base: "str | Path | nn.Module | DiffusionPipeline" = DEFAULT_BASE,
     *,
     discriminator: str | Path | nn.Module | None = None,
     store: str | Path | AdapterStore = DEFAULT_STORE,
@@ -76,19 +91,41 @@ def train(
     score_every: int = SCORE_EVERY,
     count: int = RUNNING_SAMPLES,
     features: str = DEFAULT_FEATURES,
-    **options: Any,
-) -> Any:
-    """Learn a task from a folder of images, store it, and return the generator with it active.
+    **options: Unpack[TrainOptions],
+) -> nn.Module:
+    """Learn a task from a few pictures, and store its adapter.
 
-    `base` is a source, a diffusers pipeline, or any module from latents to images.
-    Without `data`, the task is a built-in one. `options` are the fields of `TrainSettings`.
-    A module passed as `base` gains the task once training has succeeded, and is otherwise left
-    alone, as is `discriminator`. The same call resumes an interrupted run. A baseline that trains
-    every weight returns a new generator.
+    The same call resumes an interrupted run.
 
-    `callback` is given a `Progress` after every step. With `reference`, a folder of held-out
-    pictures, `count` samples are scored against it every `score_every` steps.
-    A result whose samples are all alike raises `CollapseError`, and is not stored.
+    Args:
+        task: The name to store the task under.
+        data: A folder of about ten pictures. Without it, `task` names a built-in task.
+        base: A source that `load_generator` opens, a diffusers pipeline, or any module that maps
+            latents to images. A module gains the task if training succeeds, and is otherwise left
+            alone.
+        discriminator: A discriminator, or where to load it from. By default it is the one that came
+            with the base. It is copied, and never changed.
+        store: The store of adapters, or its folder.
+        overwrite: Whether to replace a task of that name, or a run with other settings.
+        callback: A function that is given a `Progress` after every step.
+        reference: A folder of held-out pictures, to score against during training.
+        score_every: The number of steps between scores.
+        count: The number of samples for each score.
+        features: The network whose features are compared: "dinov2", "dinov2-112", "inception",
+            "pytorch-fid" or "resnet18".
+        **options: The fields of `TrainSettings`.
+
+    Returns:
+        The generator, with the task active. A baseline that trains every weight returns a new one.
+
+    Raises:
+        FileExistsError: The store has this task, and `overwrite` is False.
+        CollapseError: The samples came out nearly all alike, so nothing was stored.
+        FloatingPointError: Training diverged.
+        ValueError: A picture or a setting cannot be used.
+
+    Examples:
+        >>> model = leftmod.train("mine", "photos/", base="portraits", rank=2)
     """
     settings = TrainSettings(**options)
     store = store if isinstance(store, AdapterStore) else AdapterStore(store)
@@ -152,9 +189,8 @@ def train(
             store.note_shots(task, paths[0].parent)
         else:
             store_trained(store, student, task, settings, paths[0].parent, len(shots), overwrite)
-        (run_folder / CHECKPOINT_NAME).unlink(missing_ok=True)
 
-    with held_by_main(store.training(task, overwrite)):
+    with training_task(store, task, overwrite, conclude):
         from_main(lambda: recover_adapter(run_folder, student, {"base": base_digest}))
         try:
             arguments = (recipe.data, steps, settings, run_folder, identity, overwrite)
@@ -166,7 +202,6 @@ def train(
                 raise
             kept = keep(run_folder / "last-good")
             raise FloatingPointError(f"{error} The last good result is in {kept}.") from error
-        from_main(conclude)
     if whole:
         return student.requires_grad_(False)
     copy_adapter(student, generator, task)
@@ -220,14 +255,14 @@ def recipe_for(
     settings: TrainSettings,
 ) -> tuple[FewShot, dict[str, Any]]:
     """Return what trains the student's trainable parameters, and the run's identity."""
-    backbone, critic = backbone_of(student), None
+    backbone, own = backbone_of(student), None
     identity = {**settings.identity(), "images": digest(shots)}
     if backbone.adversarial:
-        critic = critic_for(GeneratorView(student), discriminator)
-        identity["discriminator"] = digest(*critic.state_dict().values())
+        own = _discriminator_for(GeneratorView(student), discriminator)
+        identity["discriminator"] = digest(*own.state_dict().values())
     elif flags := " and ".join(settings.gan_flags):
         raise ValueError(f"{backbone.name} is not a GAN. Leave {flags} out.")
-    recipe = backbone.recipe(student.eval(), critic, shots, settings).train()
+    recipe = backbone.recipe(student.eval(), own, shots, settings).train()
     if settings.learning_rate:
         recipe.set_learning_rate(settings.learning_rate)
     return recipe, identity | recipe.identity
@@ -266,7 +301,7 @@ def _built_in(task: str) -> Path:
     return TASKS[task]
 
 
-def critic_for(view: GeneratorView, given: str | Path | nn.Module | None) -> Trunk:
+def _discriminator_for(view: GeneratorView, given: str | Path | nn.Module | None) -> Trunk:
     """Return a copy of the given discriminator, or else the base's own, or else a new one."""
     found = copy.deepcopy(bare(given)) if isinstance(given, nn.Module) else None
     if isinstance(given, str | Path):
@@ -279,25 +314,17 @@ def critic_for(view: GeneratorView, given: str | Path | nn.Module | None) -> Tru
             "If you have its own, pass it with --discriminator.",
             base_name(view.model),
         )
-        return _new(view)
+        return backbone_of(view.model).new_discriminator(view)
 
-    critic = found.float().requires_grad_()
-    if not isinstance(critic, Discriminator):
-        critic = ForeignDiscriminator(critic, view.size, view.grey)
-    if critic.size != view.size:
+    trunk = found.float().requires_grad_()
+    if not isinstance(trunk, Discriminator):
+        trunk = ForeignDiscriminator(trunk, view.size, view.grey)
+    if trunk.size != view.size:
         raise ValueError(
-            f"The discriminator takes {critic.size[0]} px, and the generator makes "
+            f"The discriminator takes {trunk.size[0]} px, and the generator makes "
             f"{view.size[0]} px. Pass the discriminator that was trained with this base."
         )
-    if not critic.map_shapes:
+    if not trunk.map_shapes:
         logger.warning("The discriminator has no feature maps to judge, so a new one stands in.")
-        return _new(view)
-    return critic
-
-
-def _new(view: GeneratorView) -> Discriminator:
-    levels = max(2, (max(view.size) - 1).bit_length() - 1)
-    widths = tuple(min(256, 16 << level) for level in reversed(range(levels)))
-    if isinstance(view.model, Generator):
-        widths = view.model.config.widths
-    return Discriminator(DiscriminatorConfig(widths=widths))
+        return backbone_of(view.model).new_discriminator(view)
+    return trunk

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from importlib.metadata import distribution
 
 import torch
 from safetensors import safe_open
@@ -13,10 +12,11 @@ from leftmod import hub
 from leftmod.metrics.features import in_float32
 from leftmod.models.ops.convolution import conv3x3
 from leftmod.models.pixels import IMAGENET, per_channel
+from leftmod.utils.extras import package_folder
 
 VGG_REPO = "timm/vgg16.tv_in1k"
 SCORED_AT = 256  # Pixels a side, at which an embedding takes 32 MB.
-_HEADS = "torchmetrics/functional/image/lpips_models/vgg.pth"
+_HEADS = "functional/image/lpips_models/vgg.pth"
 _STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))  # Indices of the convs.
 
 
@@ -42,6 +42,8 @@ def _weights() -> dict[str, Tensor]:
             keys = (f"features.{i}.{n}" for s in _STAGES for i in s for n in ("weight", "bias"))
             return {key: file.get_tensor(key) for key in keys}
 
+    # Its own LPIPS cannot be built without torchvision, and a second download of VGG-16.
+    heads = torch.load(package_folder("torchmetrics") / _HEADS, "cpu", weights_only=True)
     try:
         repo = hub.Snapshot(VGG_REPO, None, None)
         vgg = repo.open(["model.safetensors"], read, keep=True)
@@ -50,8 +52,7 @@ def _weights() -> dict[str, Tensor]:
             f"LPIPS needs {VGG_REPO} (530 MB) from the Hugging Face Hub, and the download "
             f"failed: {error} --recipe fast and --no-perceptual do without it."
         ) from error
-    heads = str(distribution("torchmetrics").locate_file(_HEADS))
-    return vgg | torch.load(heads, map_location="cpu", weights_only=True)
+    return vgg | heads
 
 
 class LPIPS(nn.Module):

@@ -16,11 +16,12 @@ from leftmod.recipes.pretrain.stages import Stages
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Recipe, Step
 from leftmod.training.muon import Muon
-from leftmod.training.order import seeded
 from leftmod.training.processes import processes
+from leftmod.training.schedules import trapezoid
 from leftmod.utils.devices import best_device
 from leftmod.utils.digest import digest
 from leftmod.utils.files import write_atomically
+from leftmod.utils.seeding import seeded
 
 RATE, PAPER_RATE = 0.03, 0.002
 ADDITIVE_RATE = 0.002  # Such a term moves all of a layer's outputs at once, so it must go slowly.
@@ -127,8 +128,8 @@ class FewShotDenoising(FewShot):
     def samples(self) -> dict[str, Tensor]:
         return {"seeds 0 to 4": generate(self.generator, range(5), steps=10)}
 
-    def pace(self, progress: float) -> float:
-        return min(1.0, 0.1 + 20 * progress, 2 * (1 - progress)) if self.fast else 1.0
+    def lr_schedule(self, progress: float) -> float:
+        return trapezoid(progress, warm_up=0.05) if self.fast else 1.0
 
 
 class DenoisingFromScratch(Recipe):
@@ -157,8 +158,8 @@ class DenoisingFromScratch(Recipe):
     def samples(self) -> dict[str, Tensor]:
         return {"seeds 0 to 9": generate(self.model, range(10), steps=10)}
 
-    def pace(self, progress: float) -> float:
-        return min(1.0, 0.1 + 50 * progress, 2 * (1 - progress))
+    def lr_schedule(self, progress: float) -> float:
+        return trapezoid(progress, warm_up=0.02)
 
 
 def pretrain_diffusion(model: Diffusion, stages: Stages) -> None:

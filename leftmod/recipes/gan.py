@@ -11,7 +11,7 @@ from leftmod.inference.view import GeneratorView
 from leftmod.training import Losses
 
 R1_EVERY = 16
-Judge = Callable[[Tensor], Tensor]
+Logits = Callable[[Tensor], Tensor]  # A discriminator, from images to logits.
 
 
 def adam(parameters: Iterable[Any], lr: float, lazy_every: int | None = None) -> torch.optim.Adam:
@@ -31,10 +31,12 @@ def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
     return F.softplus(-real_logits.float()).mean() + F.softplus(fake_logits.float()).mean()
 
 
-def both_losses(judge: Judge, real: Tensor, fake: Tensor) -> tuple[Losses, Losses]:
+def both_losses(discriminator: Logits, real: Tensor, fake: Tensor) -> tuple[Losses, Losses]:
     """Return the discriminator's losses and the generator's, for `Step.play`."""
-    verdicts = judge(fake)
-    return {"d": discriminator_loss(judge(real), verdicts)}, {"g": generator_loss(verdicts)}
+    fake_logits = discriminator(fake)
+    return {"d": discriminator_loss(discriminator(real), fake_logits)}, {
+        "g": generator_loss(fake_logits)
+    }
 
 
 def r1_weight(size: tuple[int, int], batch_size: int) -> float:
@@ -42,10 +44,10 @@ def r1_weight(size: tuple[int, int], batch_size: int) -> float:
     return 0.0002 * (size[0] * size[1]) / batch_size
 
 
-def r1_penalty(judge: Judge, real: Tensor) -> Tensor:
+def r1_penalty(discriminator: Logits, real: Tensor) -> Tensor:
     """Half the squared gradient of each real image's mean logit (Mescheder et al., 2018)."""
     real = real.detach().requires_grad_()
-    logits = judge(real).float().flatten(1).mean(1)
+    logits = discriminator(real).float().flatten(1).mean(1)
     (gradient,) = torch.autograd.grad(logits.sum(), real, create_graph=True)
     return gradient.square().flatten(1).sum(1).mean() / 2
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from leftmod.builtin import BASES
-from leftmod.hub.downloads import NAMED
+from leftmod.builtin import BASES, NAMED
 from leftmod.store.config import CONFIG_NAME, WEIGHTS_NAME, AdapterConfig
 from leftmod.utils.files import exclusively, remove_scratch, write_atomically
 from leftmod.utils.origin import origin_of, shared_name
@@ -38,10 +37,21 @@ def folder_name(task: str) -> str:
 
 
 class AdapterStore:
-    """`<task>/` holds what can be shared, and `_runs/<task>/` what belongs to this machine.
+    """A folder of adapters, one for each task.
 
-    Any number of processes can use one store. Writers of one task take turns, and readers never
-    wait.
+    `<task>/` holds what can be shared, and `_runs/<task>/` what belongs to this machine. Any number
+    of processes can use one store. Writers of one task take turns, and readers never wait. `task in
+    store` tells whether it has a task.
+
+    Args:
+        path: The folder. It is created when a task is first saved.
+
+    Raises:
+        NotADirectoryError: The path is a file.
+
+    Examples:
+        >>> store = leftmod.AdapterStore("adapters")
+        >>> model = store.load(leftmod.load_generator("portraits"), "neon")
     """
 
     def __init__(self, path: str | Path = DEFAULT_STORE) -> None:
@@ -50,7 +60,14 @@ class AdapterStore:
             raise NotADirectoryError(f"The store {self.path} is a file. Pass a folder.")
 
     def tasks(self, base: str | None = None) -> list[str]:
-        """List all tasks, or those of the base that `leftmod list` calls `base`."""
+        """List the stored tasks.
+
+        Args:
+            base: If given, only the tasks of the base that `leftmod list` calls so.
+
+        Returns:
+            Their names, sorted.
+        """
         names = (path.parent.name for path in self.path.glob(f"*/{CONFIG_NAME}"))
         tasks = sorted(unquote(name) for name in names if not name.startswith((".", "_")))
         return [task for task in tasks if base is None or self.config(task).base == base]
@@ -59,6 +76,14 @@ class AdapterStore:
         return (self.folder(task) / CONFIG_NAME).exists()
 
     def folder(self, task: str) -> Path:
+        """Locate a task's adapter.
+
+        Args:
+            task: The name of the task.
+
+        Returns:
+            Its folder, which may not exist.
+        """
         return self.path / folder_name(task)
 
     def run_folder(self, task: str) -> Path:
@@ -77,6 +102,17 @@ class AdapterStore:
         return task not in self and (self.model_folder(task) / "config.json").exists()
 
     def config(self, task: str) -> AdapterConfig:
+        """Read a task's config.
+
+        Args:
+            task: The name of the task.
+
+        Returns:
+            Its rank, base, training settings and checksum.
+
+        Raises:
+            FileNotFoundError: The store has no such task.
+        """
         return AdapterConfig.read(self._existing(task))
 
     def require_free(self, task: str) -> None:
@@ -94,7 +130,21 @@ class AdapterStore:
         *,
         training: Mapping[str, Any] | None = None,
     ) -> Path:
-        """Store one of a model's tasks, and return its folder."""
+        """Store one of a model's tasks.
+
+        Args:
+            model: A model that has adapters.
+            task: The name of the task.
+            overwrite: Whether to replace a task of that name.
+            training: Plain values to record about how it was trained.
+
+        Returns:
+            The adapter's folder.
+
+        Raises:
+            FileExistsError: The store has this task, and `overwrite` is False.
+            ValueError: The model has no such task.
+        """
         from leftmod.adapters import bare
         from leftmod.store.adapter import Adapter
 
@@ -115,13 +165,39 @@ class AdapterStore:
         return folder
 
     def load(self, model: Model, task: str, *, trainable: bool = False) -> Model:
-        """Add a stored task to a model, and activate it."""
+        """Add a stored task to a model, and activate it.
+
+        Args:
+            model: The base that the task was trained on.
+            task: The name of the task.
+            trainable: Whether the factors require gradients.
+
+        Returns:
+            The same model.
+
+        Raises:
+            FileNotFoundError: The store has no such task.
+            ValueError: An adapter is damaged, or was made for another base.
+        """
         return self.load_all(model, [task], trainable=trainable)
 
     def load_all(
         self, model: Model, tasks: Iterable[str] | None = None, *, trainable: bool = False
     ) -> Model:
-        """Add many tasks, or all, faster than one by one. The last is left active."""
+        """Add many tasks to a model, faster than one by one. The last is left active.
+
+        Args:
+            model: The base that the tasks were trained on.
+            tasks: Their names. By default all are loaded.
+            trainable: Whether the factors require gradients.
+
+        Returns:
+            The same model.
+
+        Raises:
+            FileNotFoundError: The store has no such task.
+            ValueError: An adapter is damaged, or was made for another base.
+        """
         from leftmod.store.adapter import Adapter, Host
 
         host = Host(model)
@@ -131,7 +207,15 @@ class AdapterStore:
         return model
 
     def delete(self, task: str) -> None:
-        """Remove a task, finished or not, and its runs. Others' files in its folder stay."""
+        """Remove a task, finished or not, and its runs. Other files in its folder stay.
+
+        Args:
+            task: The name of the task.
+
+        Raises:
+            FileNotFoundError: The store has no such task.
+            OSError: Another process is training it.
+        """
         folder = self.folder(task) if self.run_folder(task).exists() else self._existing(task)
         with self.training(task), self._writing(task):
             if folder.is_symlink():
@@ -144,7 +228,17 @@ class AdapterStore:
             shutil.rmtree(self.run_folder(task), ignore_errors=True)
 
     def base_of(self, task: str) -> str:
-        """Return where the task's base lies, as far as the store knows, or else the base's name."""
+        """Find a task's base.
+
+        Args:
+            task: The name of the task.
+
+        Returns:
+            A source for `load_generator`, or only the base's name if the store knows of none.
+
+        Raises:
+            FileNotFoundError: The store has no such task.
+        """
         config = self.config(task)
 
         def records() -> Iterator[Path]:

@@ -130,9 +130,24 @@ def save_adapter(
     overwrite: bool = False,
     training: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Write a task (the active one by default) into a folder, and return the folder.
+    """Write a task into a folder, as a JSON config and a safetensors file.
 
-    `training` holds plain values to record about how it was trained.
+    Args:
+        model: A model that has adapters.
+        folder: Where to write. It is created if need be.
+        task: The name of the task. By default it is the active one.
+        overwrite: Whether to replace an adapter that is already there.
+        training: Plain values to record about how the task was trained.
+
+    Returns:
+        The folder.
+
+    Raises:
+        FileExistsError: The folder holds an adapter, and `overwrite` is False.
+        ValueError: The task is unknown, or its factors are not finite.
+
+    Examples:
+        >>> folder = leftmod.save_adapter(generator, "saved", task="neon")
     """
     folder = Path(folder).expanduser()
     if (folder / CONFIG_NAME).exists() and not overwrite:

@@ -4,7 +4,9 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self, get_origin, get_type_hints
+from typing import Annotated, Any, BinaryIO, Self
+
+import msgspec
 
 from leftmod.utils.files import DamagedError
 from leftmod.utils.limits import MAX_CONFIG_BYTES, require_at_most
@@ -26,10 +28,10 @@ class AdapterConfig:
     additive: bool
     activation: str
     base: str
-    base_revision: str = ""  # Its commit, if it is from the Hub.
+    base_revision: str = ""  # Its commit, if it is from the Hub. Format 1 has none.
     training: dict[str, Any]  # The settings of the run, if leftmod trained it.
     checksum: str
-    fingerprint: dict[str, list[float]]
+    fingerprint: dict[str, Annotated[list[float], msgspec.Meta(min_length=3, max_length=3)]]
 
     @property
     def base_source(self) -> str:
@@ -44,16 +46,8 @@ class AdapterConfig:
             entries = json.loads(text)
             if "peft_type" in entries:
                 raise ForeignAdapterError(f"{path} is a PEFT adapter's. Open it with PEFT.")
-            if entries["format"] == 1:
-                entries |= {"format": 2, "base_revision": ""}
             if entries["format"] <= FORMAT:
-                for name, hint in get_type_hints(cls).items():
-                    if not isinstance(entries[name], get_origin(hint) or hint):
-                        raise TypeError(f"{name} has the wrong type")
-                for sketch in entries["fingerprint"].values():
-                    if len(sketch) != 3 or not all(isinstance(x, int | float) for x in sketch):
-                        raise TypeError("the fingerprint has the wrong type")
-                return cls(**entries)
+                return msgspec.convert(entries | {"format": FORMAT}, cls)
         except ForeignAdapterError:
             raise
         except (ValueError, TypeError, KeyError, RecursionError) as error:

@@ -16,7 +16,6 @@ from leftmod.grids import grid
 from leftmod.settings import RunSettings
 from leftmod.training.average import MovingAverage
 from leftmod.training.checkpoint import Checkpoint
-from leftmod.training.order import batches, seeded
 from leftmod.training.processes import processes
 from leftmod.training.progress import PROJECT, Callback, Progress, trackers
 from leftmod.training.recipe import Recipe
@@ -24,6 +23,7 @@ from leftmod.training.step import Step
 from leftmod.training.stepper import Stepper
 from leftmod.utils.devices import computing_in, fastest_dtype
 from leftmod.utils.memory import reusing_memory
+from leftmod.utils.seeding import batches, seeded
 
 LOG_EVERY = 20  # Reading a loss makes the host wait for the device, so it is not done every step.
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -43,15 +43,29 @@ def fit(
     extendable: bool = False,
     callbacks: Sequence[Callback] = (),
 ) -> None:
-    """Train a recipe's networks in place, resuming from the checkpoint in `folder` if there is one.
+    """Train a recipe's networks in place, or resume from the checkpoint in `folder`.
 
-    `data` is shuffled for each epoch. If it has no length, it is endless, and is taken in order.
-    `workers` processes read it ahead.
-    `identity` describes the run in plain values. A checkpoint with another identity is refused,
-    or with `overwrite`, replaced. If `extendable`, one of a run with fewer steps goes on.
-    `callbacks` are called on the main process after every step.
-    A run that diverges raises FloatingPointError, and leaves the networks as they were at its last
-    checkpoint, if it has one.
+    Args:
+        recipe: What a step computes.
+        data: A dataset, which is shuffled for each epoch. If it has no length, it is endless, and
+            is taken in order.
+        steps: The number of steps.
+        settings: The batch size, seed, precision and trackers.
+        folder: Where the checkpoint, logs and sample grids go.
+        identity: Plain values that describe the run. A checkpoint resumes only if they match.
+        overwrite: Whether to replace a checkpoint with another identity.
+        workers: The number of processes that read `data` ahead.
+        extendable: Whether a checkpoint of a run with fewer steps may go on.
+        callbacks: Functions that the main process calls with a `Progress` after every step.
+
+    Raises:
+        ValueError: `folder` holds another run, and `overwrite` is False.
+        FloatingPointError: Training diverged. The networks are left as they were at the last
+            checkpoint, if there is one.
+
+    Examples:
+        >>> settings = leftmod.settings.RunSettings(batch_size=2)
+        >>> leftmod.training.fit(Mean(), torch.ones(8), 5, settings, pathlib.Path("run"), {})
     """
     cpu = processes().device.type == "cpu"
     accelerator = Accelerator(cpu=cpu, log_with=trackers(settings, folder), project_dir=folder)
@@ -82,7 +96,7 @@ def fit(
             for index in range(first, steps):
                 with seeded(settings.seed, index, accelerator.process_index, device=device):
                     passes = [(next(loader), len(part) / settings.batch_size) for part in shares]
-                    step = stepper(index, passes, recipe.pace(index / steps))
+                    step = stepper(index, passes, recipe.lr_schedule(index / steps))
                 done = index + 1
                 average.update(recipe.half_life(done))
                 bar.update()

@@ -8,6 +8,8 @@ from typing import Any
 
 from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker, filter_trackers
+from accelerate.utils import is_tensorboard_available
+from torch import nn
 
 from leftmod.settings import RunSettings
 from leftmod.training.average import MovingAverage
@@ -18,10 +20,19 @@ PROJECT = "leftmod"
 
 @dataclass
 class Progress:
-    """What a callback is told after a step.
+    """What a callback is told after each step.
 
-    `step` counts from 1 to `steps`. `losses` are this process's share of the step's losses. They
-    are tensors on the device, so a callback that reads none does not make the host wait.
+    Attributes:
+        step: The number of steps done, from 1.
+        steps: The number of steps in the run.
+        losses: This process's share of the step's losses. They are tensors on the device, so a
+            callback that reads none does not make the host wait.
+
+    Examples:
+        >>> seen = []
+        >>> model = leftmod.train("mine", "photos/", steps=2, callback=seen.append)
+        >>> [progress.step for progress in seen]
+        [1, 2]
     """
 
     step: int
@@ -32,13 +43,21 @@ class Progress:
     _accelerator: Accelerator
 
     @contextmanager
-    def generator(self) -> Iterator[Any]:
-        """Give the generator as it would be if the run ended now, for use inside the block."""
+    def generator(self) -> Iterator[nn.Module]:
+        """Lend the generator for the length of a `with` block.
+
+        Yields:
+            The generator as it would be if the run ended now.
+        """
         with self._average.applied():
-            yield self._recipe.generator
+            yield self._recipe.get_submodule("generator")
 
     def log(self, values: Mapping[str, float]) -> None:
-        """Send values to the run's trackers."""
+        """Send values to the run's trackers.
+
+        Args:
+            values: Numbers by name.
+        """
         self._accelerator.log(dict(values), step=self.step)
 
 
@@ -47,7 +66,7 @@ Callback = Callable[[Progress], object]
 
 def trackers(settings: RunSettings, folder: Path) -> list[Any]:
     """Return Accelerate's `log_with`. It would pass over a missing tracker in silence."""
-    chosen = settings.log_with or ("tensorboard",)
+    chosen = settings.log_with or (["tensorboard"] if is_tensorboard_available() else [])
     for each in chosen:
         if not filter_trackers([each], folder):
             raise ValueError(f"The tracker {each} is not installed. Install it, or leave it out.")

@@ -15,11 +15,27 @@ class Recipe(nn.Module, ABC):
 
     A checkpoint holds the optimisers, their parameters and the module's buffers. A recipe that
     keeps no other state, and draws its random numbers from torch, resumes exactly.
+
+    Attributes:
+        optimizers: Every optimiser that `step` uses.
+        periods: If set, a GPU may replay steps as CUDA graphs. They must differ only in which of
+            these numbers divide their index, take lists of tensors, and read no value on the host.
+
+    Examples:
+        >>> class Mean(leftmod.training.Recipe):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.mean = torch.nn.Parameter(torch.zeros(()))
+        ...         self.optimizers = [torch.optim.SGD([self.mean], 0.1)]
+        ...
+        ...     def step(self, step):
+        ...         step.descend(self.losses, *self.optimizers)
+        ...
+        ...     def losses(self, batch):
+        ...         return {"error": (batch - self.mean).square().mean()}
     """
 
     optimizers: list[Optimizer]
-    # A GPU may replay steps that differ only in which of these divide their index. Such steps take
-    # lists of tensors, and read no value on the host. With None, every step runs in Python.
     periods: tuple[int, ...] | None = None
 
     @abstractmethod
@@ -49,6 +65,6 @@ class Recipe(nn.Module, ABC):
         """Return the moving average's half-life in steps. It grows, so the start is forgotten."""
         return 0.05 * steps_done
 
-    def pace(self, progress: float) -> float:
+    def lr_schedule(self, progress: float) -> float:
         """Return the factor on all learning rates, at a share of the run from 0 to 1."""
         return 1.0

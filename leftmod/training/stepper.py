@@ -13,7 +13,7 @@ from leftmod.training.recipe import Recipe
 from leftmod.training.step import Step
 
 # Other code may read a value, or draw a number, on the host, and a replay would leave that out.
-_REPLAYABLE = {"abc", "builtins", "diffusers", "funit", "leftmod", "torch"}
+_REPLAYABLE = {"abc", "builtins", "diffusers", "leftmod", "torch"}
 
 
 class Stepper:
@@ -36,20 +36,20 @@ class Stepper:
         if self.replays:
             # A graph reads the rates from the device, since it would keep a number as it was.
             self.full_rates = torch.tensor(self.rates, device=device)
-            self.paced_rates = self.full_rates.clone()
+            self.current_rates = self.full_rates.clone()
             self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
             self.recordings: dict[tuple[bool, ...], _Recording | None] = {}
             for group in self._groups():
                 group["capturable"] = True
 
-    def __call__(self, index: int, passes: list[tuple[Any, float]], pace: float = 1.0) -> Step:
-        """Learn from a batch, at `pace` times the recipe's rates."""
+    def __call__(self, index: int, passes: list[tuple[Any, float]], lr_factor: float = 1.0) -> Step:
+        """Learn from a batch, at `lr_factor` times the recipe's rates."""
         step = Step(index, passes, self.accelerator, self.dtype, self.scaler)
         if not self.replays:
-            self._set_rates([rate * pace for rate in self.rates])
+            self._set_rates([rate * lr_factor for rate in self.rates])
             self.recipe.step(step)
             return step
-        torch.mul(self.full_rates, pace, out=self.paced_rates)
+        torch.mul(self.full_rates, lr_factor, out=self.current_rates)
         kind = tuple(index % period == 0 for period in self.recipe.periods or ())
         if kind not in self.recordings:
             self._warm_up(step)
@@ -61,7 +61,7 @@ class Stepper:
 
     def _warm_up(self, step: Step) -> None:
         """Take a step on the recording stream, so that the libraries and optimisers are set up."""
-        self._set_rates(list(self.paced_rates))
+        self._set_rates(list(self.current_rates))
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
@@ -103,10 +103,15 @@ class _Recording:
 
 def is_replayable(recipe: Recipe) -> bool:
     """Tell whether a recipe's steps repeat, and run only code that is known to allow a replay."""
-    return recipe.periods is not None and all(map(_is_known, recipe.modules()))
+    declared = next(each for each in type(recipe).__mro__ if "periods" in vars(each))
+    used = {_package(each) for module in recipe.modules() for each in type(module).__mro__}
+    known = used <= _REPLAYABLE | {_package(declared)}
+    return recipe.periods is not None and known and not any(map(_is_hooked, recipe.modules()))
 
 
-def _is_known(module: nn.Module) -> bool:
-    packages = {each.__module__.partition(".")[0] for each in type(module).__mro__}
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return packages <= _REPLAYABLE and not hooked
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))

@@ -10,18 +10,19 @@ import einops
 import torch
 from torch import Tensor, nn
 
+from leftmod.models.config import Depth, Size, Sizes
 from leftmod.models.stylegan2.layers import EPSILON, Conv, Dense, Mapping
 from leftmod.models.stylegan2.resample import channels_last
 
 
 @dataclass(frozen=True, kw_only=True)
 class DiscriminatorConfig:
-    widths: tuple[int, ...]  # Channels at 4, 8, 16... pixels.
-    classes: int = 0
+    widths: Sizes  # Channels at 4, 8, 16... pixels.
+    classes: Size = 0
     residual: bool = True
-    stddev_group: int = 4
+    stddev_group: Size = 4
     clamp: float | None = None
-    mapping_depth: int = 8  # Of the labels.
+    mapping_depth: Depth = 8  # Of the labels.
 
 
 class Block(nn.Module):
@@ -86,7 +87,7 @@ class Discriminator(nn.Module):
         """Images [batch, 3, h, w] and class indices [batch] -> logits [batch, 1]."""
         for x in self.features(images):  # noqa: B007 (only the last map is wanted)
             pass
-        return self.judge(x, labels)
+        return self.head(x, labels)
 
     def features(self, images: Tensor) -> Iterator[Tensor]:
         """Yield each block's two activations, before its shortcut, and then the last block's sum.
@@ -100,7 +101,7 @@ class Discriminator(nn.Module):
             x = block.join(x, branch)
         yield x
 
-    def judge(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+    def head(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
         """The last of `features` [batch, channels, 4, 4] -> logits [batch, 1]."""
         x = self.conv(with_batch_stddev(x, self.config.stddev_group))
         x = self.out(self.dense(x.flatten(1)))

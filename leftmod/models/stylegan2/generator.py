@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.models.config import Depth, Size, Sizes
 from leftmod.models.ops.convolution import conv3x3, conv_up
 from leftmod.models.stylegan2.layers import (
     ACTIVATION_GAIN,
@@ -31,11 +32,11 @@ NoiseMaps = Sequence[Tensor] | None  # [batch, 1, h, w] for each 3x3 convolution
 
 @dataclass(frozen=True, kw_only=True)
 class GeneratorConfig:
-    widths: tuple[int, ...]  # Channels at 4, 8, 16... pixels.
-    z_dim: int = 512
-    w_dim: int = 512
-    mapping_depth: int = 8
-    classes: int = 0
+    widths: Sizes  # Channels at 4, 8, 16... pixels.
+    z_dim: Size = 512
+    w_dim: Size = 512
+    mapping_depth: Depth = 8
+    classes: Size = 0
     noise: bool = True
     clamp: float | None = None
 
@@ -170,6 +171,8 @@ class Synthesis(nn.Module):
 
 class Generator(StyledGenerator):
     """Given no noise maps, it uses fresh ones in training mode, and stored ones in eval mode."""
+
+    least_batch = 8  # For `generate`. It costs little memory, since a CPU draws large maps singly.
 
     def __init__(self, config: GeneratorConfig) -> None:
         super().__init__()

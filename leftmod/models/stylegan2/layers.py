@@ -34,7 +34,7 @@ def unit_rms(x: Tensor) -> Tensor:
 
 
 class Dense(nn.Module):
-    """[..., inputs] -> [..., outputs]. `pace` slows learning, by storing larger numbers."""
+    """[..., inputs] -> [..., outputs]. `lr_multiplier` scales the learning rate, as in StyleGAN."""
 
     def __init__(
         self,
@@ -43,13 +43,15 @@ class Dense(nn.Module):
         *,
         activate: bool = False,
         bias: float | None = 0,
-        pace: float = 1,
+        lr_multiplier: float = 1,
     ) -> None:
         super().__init__()
-        self.weight = nn.Parameter(normal(outputs, inputs, std=1 / pace))
-        self.bias = None if bias is None else nn.Parameter(torch.full((outputs,), bias / pace))
+        self.weight = nn.Parameter(normal(outputs, inputs, std=1 / lr_multiplier))
+        self.bias = (
+            None if bias is None else nn.Parameter(torch.full((outputs,), bias / lr_multiplier))
+        )
         self.activate = activate
-        self.bias_gain = pace * (ACTIVATION_GAIN if activate else 1)
+        self.bias_gain = lr_multiplier * (ACTIVATION_GAIN if activate else 1)
         self.gain = self.bias_gain / math.sqrt(inputs)
 
     def forward(self, x: Tensor, only: Tensor | None = None) -> Tensor:
@@ -109,7 +111,9 @@ class Mapping(nn.Module):
         self.classes = classes
         self.embed = Dense(classes, w_dim) if classes else None
         inputs = [z_dim + (w_dim if classes else 0), *[w_dim] * depth][:depth]
-        self.layers = nn.Sequential(*(Dense(n, w_dim, activate=True, pace=0.01) for n in inputs))
+        self.layers = nn.Sequential(
+            *(Dense(n, w_dim, activate=True, lr_multiplier=0.01) for n in inputs)
+        )
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
         if (labels is None) != (self.embed is None):

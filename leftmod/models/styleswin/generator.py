@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.models.config import Depth, Size, Sizes
 from leftmod.models.pixels import IMAGENET
 from leftmod.models.stylegan2.layers import Dense, Mapping, normal
 from leftmod.models.stylegan2.resample import upsample
@@ -24,13 +25,13 @@ from leftmod.utils.modes import is_eager
 
 @dataclass(frozen=True, kw_only=True)
 class SwinConfig:
-    widths: tuple[int, ...]  # Channels at 4, 8, 16... pixels.
-    heads: tuple[int, ...]
-    windows: tuple[int, ...]
-    z_dim: int = 512
-    w_dim: int = 512
-    mapping_depth: int = 8
-    mlp_ratio: int = 4
+    widths: Sizes  # Channels at 4, 8, 16... pixels.
+    heads: Sizes
+    windows: Sizes
+    z_dim: Size = 512
+    w_dim: Size = 512
+    mapping_depth: Depth = 8
+    mlp_ratio: Size = 4
 
 
 class AdaIN(nn.Module):

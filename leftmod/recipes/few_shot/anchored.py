@@ -52,34 +52,42 @@ class Anchored(FewShot):
         """Latents near the anchors must make whole real images, and the rest real patches."""
         g_optimizer, d_optimizer = self.optimizers
         anchored = step.index % ANCHOR_EVERY == 0
-        judge: gan.Judge = self.patches.whole if anchored else self.patches
+        discriminator: gan.Logits = self.patches.whole if anchored else self.patches
 
-        def discriminate(batch: list[Tensor]) -> Losses:
+        def discriminator_loss(batch: list[Tensor]) -> Losses:
             with torch.no_grad():
                 fake = self.draw(len(batch[0]), anchored)
-            return {"d": gan.discriminator_loss(judge(self.prepared(batch)), judge(fake))}
+            return {
+                "d": gan.discriminator_loss(
+                    discriminator(self.prepared(batch)), discriminator(fake)
+                )
+            }
 
-        def smooth_discriminator(batch: list[Tensor]) -> Losses:
-            return {"r1": R1_WEIGHT * gan.R1_EVERY * gan.r1_penalty(judge, self.prepared(batch))}
+        def r1_penalty(batch: list[Tensor]) -> Losses:
+            return {
+                "r1": R1_WEIGHT * gan.R1_EVERY * gan.r1_penalty(discriminator, self.prepared(batch))
+            }
 
-        def fool(batch: list[Tensor]) -> Losses:
+        def generator_loss(batch: list[Tensor]) -> Losses:
             with frozen(self.patches):
-                losses = {"g": gan.generator_loss(judge(self.draw(len(batch[0]), anchored)))}
-            return losses | self.variety()
+                losses = {
+                    "g": gan.generator_loss(discriminator(self.draw(len(batch[0]), anchored)))
+                }
+            return losses | self.diversity_losses()
 
-        def smooth_generator(batch: list[Tensor]) -> Losses:
+        def path_length_penalty(batch: list[Tensor]) -> Losses:
             lengths = self.path_lengths(max(1, len(batch[0]) // 2))
             mean = step.mean_over_processes(lengths.mean())
             self.mean_path_length.lerp_(mean, PATH_DECAY / len(step.passes))
             penalty = (lengths - self.mean_path_length).square().mean()
             return {"path": PATH_WEIGHT * PATH_EVERY * penalty}
 
-        step.descend(discriminate, d_optimizer)
+        step.descend(discriminator_loss, d_optimizer)
         if step.index % gan.R1_EVERY == 0:
-            step.descend(smooth_discriminator, d_optimizer)
-        step.descend(fool, g_optimizer)
+            step.descend(r1_penalty, d_optimizer)
+        step.descend(generator_loss, g_optimizer)
         if step.index % PATH_EVERY == 0:
-            step.descend(smooth_generator, g_optimizer)
+            step.descend(path_length_penalty, g_optimizer)
 
     def draw(self, count: int, anchored: bool) -> Tensor:
         if not anchored:
@@ -88,7 +96,7 @@ class Anchored(FewShot):
         return self.view.draw(self.view.styles(z + ANCHOR_SPREAD * torch.randn_like(z)))
 
     @abstractmethod
-    def variety(self) -> Losses:
+    def diversity_losses(self) -> Losses:
         """Return the losses that keep the samples apart."""
 
     def path_lengths(self, count: int) -> Tensor:

@@ -13,8 +13,7 @@ from leftmod.recipes.few_shot.base import FewShot
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
 
-# StyleGAN2's rate is for weights of unit scale. Offsets to the styles take larger steps.
-RATE, PLAIN_RATE, STYLE_RATE = 0.002, 2e-4, 0.02
+STYLE_RATE = 0.02  # Offsets to the styles take larger steps than weights do.
 FROZEN_SHARE = 0.5  # Of the discriminator's layers, from its input on.
 CORRESPONDENCE_WEIGHT, CORRESPONDING = 1000, 4
 
@@ -29,7 +28,12 @@ class Augmented(FewShot):
     periods = (gan.R1_EVERY,)
 
     def __init__(
-        self, generator: nn.Module, discriminator: Trunk, shots: Tensor, settings: TrainSettings
+        self,
+        generator: nn.Module,
+        discriminator: Trunk,
+        shots: Tensor,
+        settings: TrainSettings,
+        rate: float,
     ) -> None:
         super().__init__(generator, shots, flip=settings.flip is not False)
         self.discriminator = PatchDiscriminator(discriminator, taps=[])
@@ -38,23 +42,22 @@ class Augmented(FewShot):
             layers = [each for each in discriminator.modules() if list(each.parameters(False))]
             for layer in layers[: int(FROZEN_SHARE * len(layers))]:
                 layer.requires_grad_(False)
-        rate = RATE if self.view.styled else PLAIN_RATE
         self.optimizers = [
             gan.adam(self.trained(), STYLE_RATE if settings.recipe == "styles" else rate),
             gan.adam([p for p in discriminator.parameters() if p.requires_grad], rate),
         ]
 
     def step(self, step: Step) -> None:
-        def judge(images: Tensor) -> Tensor:
+        def logits(images: Tensor) -> Tensor:
             return self.discriminator.whole(augment(images))
 
         def game(batch: list[Tensor]) -> tuple[Losses, Losses]:
             real = self.prepared(batch)
             fake = self.view.draw(self.view.styles(self.view.latents(len(real))))
-            critic, player = gan.both_losses(judge, real, fake)
+            d_losses, g_losses = gan.both_losses(logits, real, fake)
             if step.index % gan.R1_EVERY == 0:
-                critic["r1"] = self.r1_weight * gan.R1_EVERY * gan.r1_penalty(judge, real)
-            return critic, player
+                d_losses["r1"] = self.r1_weight * gan.R1_EVERY * gan.r1_penalty(logits, real)
+            return d_losses, g_losses
 
         step.play(game, self.optimizers[1:], self.optimizers[:1])
 
@@ -71,7 +74,7 @@ class Correspondence(Anchored):
         super().__init__(generator, discriminator, shots, settings)
         self.source = self.view.frozen_copy()
 
-    def variety(self) -> Losses:
+    def diversity_losses(self) -> Losses:
         """Equations 1 to 3: samples resemble each other as the base's do, in every layer."""
         z = self.view.latents(CORRESPONDING)
         with torch.no_grad():

@@ -29,10 +29,11 @@ from leftmod.recipes.few_shot.survey import survey
 from leftmod.recipes.few_shot.twins import Twins, clipped, pixel_error
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
-from leftmod.training.order import seeded
 from leftmod.training.processes import from_main
+from leftmod.training.schedules import trapezoid
 from leftmod.utils.devices import computing_in, fastest_dtype
 from leftmod.utils.modes import evaluating
+from leftmod.utils.seeding import seeded
 
 WEIGHTS = {"colours": 2, "patches": 4, "features": 2.5, "palette": 5}
 WEIGHTS |= {"lines": 2.5, "twins": 2, "mapping": 1}
@@ -169,8 +170,8 @@ class Fast(FewShot):
     def averaged(self) -> list[Tensor]:
         return self.trained()
 
-    def pace(self, progress: float) -> float:
-        return min(1.0, (progress * self.steps + 1) / WARM_UP_STEPS, 2 * (1 - progress))
+    def lr_schedule(self, progress: float) -> float:
+        return trapezoid(progress, warm_up=WARM_UP_STEPS / self.steps, start=1 / WARM_UP_STEPS)
 
 
 def _by_layer(model: nn.Module, parameters: list[Tensor]) -> list[list[Tensor]]:

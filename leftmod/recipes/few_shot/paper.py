@@ -31,7 +31,7 @@ class Paper(Anchored):
         centres = shots[torch.randperm(len(shots))[:MAX_CLUSTERS]].to(device)
         self.register_buffer("centres", self.lpips(to_float(centres)), persistent=False)
 
-    def variety(self) -> Losses:
+    def diversity_losses(self) -> Losses:
         return {"modes": self.mode_weight * self.seek_modes()} if self.mode_weight else {}
 
     def seek_modes(self) -> Tensor:

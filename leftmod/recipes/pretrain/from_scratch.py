@@ -22,8 +22,9 @@ from leftmod.recipes.pretrain.warm_up import (
 from leftmod.settings import LEAST_PROJECTED, SMALL_SET, PretrainSettings
 from leftmod.training import Losses, Recipe, Step
 from leftmod.training.checkpoint import saved_run
-from leftmod.training.order import seeded
+from leftmod.training.schedules import trapezoid
 from leftmod.utils.digest import digest
+from leftmod.utils.seeding import seeded
 
 RATE, PROJECTED_RATE = 0.0025, 0.001
 MIXING = 0.9
@@ -39,10 +40,8 @@ def pretrain_gan(generator: nn.Module, discriminator: nn.Module, stages: Stages)
     if not (isinstance(generator, StyledGenerator) and isinstance(discriminator, Discriminator)):
         raise ValueError(f"{settings.arch} has no styles to give traits. Leave --traits out.")
 
-    stages.rest_on("w_dim", "batch_size", "seed")
+    stages.rest_on("w_dim", "batch_size", "seed", *settings.given("arch"))
     stages.identity["traits"] = digest(traits)
-    if settings.arch != "stylegan2":
-        stages.rest_on("arch")
     cells = Cells(images, traits, settings.z_dim)
     with seeded(settings.seed, 1):
         drawing = SynthesisWarmUp(generator, traits)
@@ -113,17 +112,17 @@ class FromScratch(Recipe):
         def losses(batch: list[Tensor]) -> tuple[Losses, Losses]:
             real = mirrored_at_random(to_float(batch[0])) if self.flip else to_float(batch[0])
             fake, extra = self.draw(real, *batch[1:])
-            judge, generator = gan.both_losses(self.judge, real, fake)
+            d_losses, g_losses = gan.both_losses(self.logits, real, fake)
             if step.index % gan.R1_EVERY == 0:
-                judge["r1"] = gan.R1_EVERY * self.r1_weight * gan.r1_penalty(self.judge, real)
+                d_losses["r1"] = gan.R1_EVERY * self.r1_weight * gan.r1_penalty(self.logits, real)
             if projected := self.projected:
                 d, g = gan.both_losses(lambda x: projected(augment(x, 0.5, cutout=0)), real, fake)
-                judge["projected d"], generator["projected g"] = d["d"], g["g"]
-            return judge, generator | extra
+                d_losses["projected d"], g_losses["projected g"] = d["d"], g["g"]
+            return d_losses, g_losses | extra
 
         step.play(losses, self.optimizers[1:], self.optimizers[:1])
 
-    def judge(self, images: Tensor) -> Tensor:
+    def logits(self, images: Tensor) -> Tensor:
         images = augment(images) if self.augmented else images
         return self.discriminator(to_native(self.discriminator, images))
 
@@ -166,5 +165,5 @@ class AfterWarmUp(FromScratch):
     def averaged(self) -> list[Tensor]:
         return list(self.generator.get_submodule("synthesis").parameters())
 
-    def pace(self, progress: float) -> float:
-        return min(1.0, 0.05 + 20 * progress, 2 * (1 - progress))
+    def lr_schedule(self, progress: float) -> float:
+        return trapezoid(progress, warm_up=0.05, start=0.05)

@@ -23,14 +23,11 @@ from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.recipes.pretrain.cells import Cells
 from leftmod.training import Losses, Recipe, Step
 from leftmod.training.muon import Muon
+from leftmod.training.schedules import trapezoid
 
 
 def pixel_loss(drawn: Tensor, real: Tensor) -> Tensor:
     return F.smooth_l1_loss(drawn, real, beta=0.1)
-
-
-def rise_hold_fall(progress: float) -> float:
-    return min(1.0, 0.1 + 100 * progress, 1.25 * (1 - progress))
 
 
 class SynthesisWarmUp(Recipe):
@@ -67,8 +64,8 @@ class SynthesisWarmUp(Recipe):
         w = w + 0.05 * torch.randn_like(w)
         return {"pixels": pixel_loss(self.view.draw(w), to_float(images))}
 
-    def pace(self, progress: float) -> float:
-        return rise_hold_fall(progress)
+    def lr_schedule(self, progress: float) -> float:
+        return trapezoid(progress, warm_up=0.01, decay=0.8)
 
     def samples(self) -> dict[str, Tensor]:
         w = self.styles[self.traits[:60].to(self.styles.device)].sum(1)
@@ -124,8 +121,8 @@ class MappingWarmUp(Recipe):
         # The root makes one side's style, and not a blend, the best answer at a cell's edge.
         return {"squared": errors.mean(), "root": errors.sqrt().mean() / 2}
 
-    def pace(self, progress: float) -> float:
-        return rise_hold_fall(progress)
+    def lr_schedule(self, progress: float) -> float:
+        return trapezoid(progress, warm_up=0.01, decay=0.8)
 
     def samples(self) -> dict[str, Tensor]:
         return {"samples": GeneratorView(self.generator).images(self.preview)}
@@ -153,5 +150,5 @@ class DiscriminatorWarmUp(Recipe):
         *_, last = self.discriminator.features(to_native(self.discriminator, to_float(images)))
         return {"traits": -self.head(last.flatten(1)).log_softmax(1).gather(1, traits).mean()}
 
-    def pace(self, progress: float) -> float:
-        return rise_hold_fall(progress)
+    def lr_schedule(self, progress: float) -> float:
+        return trapezoid(progress, warm_up=0.01, decay=0.8)
