@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import funit
 import leftmod
 from leftmod.utils.digest import digest
 from tests.helpers import assert_same, tiny_generator
@@ -54,6 +55,17 @@ def test_an_old_checkpoints_adapter_is_recovered_whole(caplog):
     names = [n for n in saved if n.startswith("generator.") and ".active." in n and "unit" not in n]
     averages = {n.removeprefix("generator."): saved[f"average.{i}"] for i, n in enumerate(names)}
     assert_same(recovered, averages)
+
+
+def test_an_old_funit_checkpoint_resumes_to_the_translator_that_it_gave(capsys):
+    Path("model/run").mkdir(parents=True)
+    shutil.copy(OLD / "funit/checkpoint.pt", "model/run")
+    run = {"size": 16, "width": 1, "steps": 4, "batch_size": 2, "precision": "fp32"}
+    translator = funit.train(OLD / "funit/classes", "model", **run).cpu()
+    assert "from step 2 of 4" in capsys.readouterr().err
+    image = torch.linspace(-1, 1, 768).view(1, 3, 16, 16)
+    expected = safetensors.torch.load_file(OLD / "funit/images.safetensors")["images"]
+    torch.testing.assert_close(translator(image, image.flip(1)), expected, atol=2e-3, rtol=0)
 
 
 def test_the_built_in_base_is_the_one_that_adapters_were_trained_on():

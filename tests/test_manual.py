@@ -8,8 +8,11 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
+from unittest import mock
 
+import click
 import pytest
 import torch
 
@@ -21,8 +24,7 @@ from leftmod import interface, training
 from leftmod.builtin import TASKS
 from leftmod.cli import main
 from leftmod.hub import downloads
-from leftmod.jobs import project as projection
-from leftmod.jobs import score as scoring
+from leftmod.jobs import project, score
 from leftmod.models.diffusion import Diffusion
 from leftmod.recipes.few_shot import fast
 from tests import helpers
@@ -52,7 +54,7 @@ def commands(block):
 @pytest.fixture
 def short(monkeypatch, embedded):
     """Make every long job short."""
-    fit, search, scores = training.fit, projection._search, scoring.evaluate
+    fit, search, scores = training.fit, project._search, score.evaluate
 
     def briefly(recipe, data, steps, *others, **options):
         fit(recipe, data, min(steps, 2), *others, **options)
@@ -66,9 +68,9 @@ def short(monkeypatch, embedded):
         monkeypatch.setattr(f"{module}.fit", briefly)
     monkeypatch.setattr(fast, "MAX_SAMPLES", 8)
     monkeypatch.setattr(fast, "PROJECTION_STEPS", 1)
-    monkeypatch.setattr(projection, "_search", lambda v, d, _, rng: search(v, d, 2, rng))
-    monkeypatch.setattr(scoring, "evaluate", lambda *a, **k: scores(*a, **k | {"count": 4}))
-    monkeypatch.setattr(scoring, "scoring_lpips", lambda _: lambda x: x.flatten(1))
+    monkeypatch.setattr(project, "_search", lambda v, d, _, rng: search(v, d, 2, rng))
+    monkeypatch.setattr(score, "evaluate", lambda *a, **k: scores(*a, **k | {"count": 4}))
+    monkeypatch.setattr(score, "scoring_lpips", lambda _: lambda x: x.flatten(1))
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(interface, "serve", lambda app, *_, **__: app.get_api_info())
 
@@ -111,19 +113,25 @@ def stock(text=""):
             leftmod.AdapterStore().save(model, task)
 
 
+def parse(command, arguments):
+    """Raise as the command would for flags and arguments that it does not take."""
+    if isinstance(command, click.Group):
+        command, arguments = command.commands[arguments[0]], arguments[1:]
+    with mock.patch.object(click.Path, "convert", lambda _, value, *__: value):
+        command.make_context("command", list(arguments))
+
+
 def check(words):
     launched = "-m" in words and words[0] in ("torchrun", "accelerate")
     words = words[words.index("-m") + 1 :] if launched else words
     if words[0] == "python":
         script = words[2].replace(".", "/") + ".py" if words[1] == "-m" else words[1]
-        text = (ROOT / script).read_text()
-        passed_on = "--paired" in words  # To `funit train`.
-        assert passed_on or all(f'"{word}"' in text for word in words if word[:2] == "--"), words
+        with mock.patch("sys.path", [str((ROOT / script).parent), *sys.path]):
+            parse(runpy.run_path(ROOT / script)["main"], words[3 if words[1] == "-m" else 2 :])
     elif words[0] not in NOT_OURS:
         command = PROGRAMS[words[0]]
         if launched or PARSED.match(" ".join(words)):
-            inner = getattr(command, "commands", {}).get(words[1])
-            (inner or command).make_context(words[0], words[2:] if inner else words[1:])
+            parse(command, words[1:])
         else:
             result = helpers.run(*words[1:], command=command)
             assert result.exit_code == 0, (words, result.stderr)
@@ -140,6 +148,12 @@ def test_a_page_runs_as_printed(page, world):
         else:
             for words in commands(code):
                 check(words)
+
+
+@pytest.mark.parametrize("flags", ["--sco 5", "--scored many", "--scored 5 extra"])
+def test_a_scripts_wrong_flags_are_noticed(flags):
+    with pytest.raises(click.UsageError):
+        check(["python", "benchmarks/speed.py", *flags.split()])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -21,7 +21,7 @@ import leftmod
 from funit.builtin import CONTENT
 from leftmod import interface
 from leftmod.images import to_levels
-from leftmod.jobs import project as projection
+from leftmod.jobs import project
 from leftmod.utils.origin import record_origin
 from tests.helpers import learned, run, tiny_generator
 
@@ -56,7 +56,7 @@ def url(store, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(interface, "serve", without_waiting)
     if not SCREENSHOT:
-        monkeypatch.setitem(projection.project.__wrapped__.__kwdefaults__, "steps", 3)
+        monkeypatch.setitem(project.project.__wrapped__.__kwdefaults__, "steps", 3)
     assert run("playground").exit_code == 0
     (app,) = apps
     sockets = psutil.Process().net_connections()

@@ -33,6 +33,24 @@ def test_the_frechet_distance_is_the_published_formula():
     assert frechet_distance(a, b) == pytest.approx(float(expected), rel=1e-9)
 
 
+def test_the_scores_agree_with_torch_fidelity():
+    from torch_fidelity import metric_fid, metric_kid, metric_prc
+
+    made, real = (torch.randn(200, 12).double() * (1 + shift) + shift for shift in (0.3, 0.0))
+    statistics = map(metric_fid.fid_features_to_statistics, (made, real))
+    theirs = metric_fid.fid_statistics_to_metric(*statistics, verbose=False)
+    whole = {"kid_subsets": 1, "kid_subset_size": 200, "verbose": False}
+    theirs |= metric_kid.kid_features_to_metric(made, real, **whole)
+    theirs |= metric_prc.prc_features_to_metric(made, real, verbose=False)
+    for name, ours in {
+        "frechet_inception_distance": frechet_distance,
+        "kernel_inception_distance_mean": kid,
+        "precision": precision,
+        "recall": recall,
+    }.items():
+        assert 0 < ours(made, real) == pytest.approx(theirs[name], rel=1e-6)
+
+
 @given(st.integers(2, 9), st.integers(2, 9), st.integers(1, 40), st.booleans())
 def test_few_or_identical_samples_give_sound_numbers(n, m, width, identical):
     torch.manual_seed(n * m * width)

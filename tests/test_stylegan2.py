@@ -5,6 +5,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import leftmod
+from leftmod.models.ops import convolution, winograd
 from leftmod.models.ops.convolution import conv3x3, conv_up
 from leftmod.models.stylegan2.resample import blur, upsample
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
@@ -19,20 +20,36 @@ def test_filters_have_right_first_and_second_derivatives(operation):
     assert torch.autograd.gradgradcheck(lambda x: operation(x).square(), x)
 
 
+@pytest.fixture
+def transforms(monkeypatch):
+    """The names of Winograd's functions that have run."""
+    seen = set()
+
+    def watched(function):
+        return lambda *arguments: seen.add(function.__name__) or function(*arguments)
+
+    monkeypatch.setattr(convolution, "_WINOGRAD", tuple(map(watched, convolution._WINOGRAD)))
+    monkeypatch.setattr(winograd, "convolve", watched(winograd.convolve))
+    return seen
+
+
 @pytest.mark.parametrize("padding", [0, 1])
 @pytest.mark.parametrize(
     "shape", [(1, 128, 128, 64), (4, 130, 36, 32), (1, 128, 64, 66), (6, 256, 12, 8)]
 )
-def test_the_fast_convolution_equals_the_direct_one(shape, padding):
+def test_the_fast_convolution_equals_the_direct_one(shape, padding, transforms):
     x = F.pad(torch.randn(shape), (1 - padding,) * 4, "reflect")
     weight, bias = torch.randn(260, shape[1], 3, 3) / 50, torch.randn(260)
     with torch.no_grad():
         fast = conv3x3(x, weight, bias, padding)
     torch.testing.assert_close(fast, F.conv2d(x, weight, bias, padding=padding), atol=2e-4, rtol=0)
+    assert transforms == (set() if shape[3] % 4 else {"convolve"})  # Its tiles are 4 px wide.
 
 
 @pytest.mark.parametrize(("shape", "padding"), [((3, 128, 34, 18), 0), ((4, 130, 16, 16), 1)])
-def test_the_fast_convolution_has_the_direct_ones_first_and_second_derivatives(shape, padding):
+def test_the_fast_convolution_has_the_direct_ones_first_and_second_derivatives(
+    shape, padding, transforms
+):
     inputs = torch.randn(shape), torch.randn(260, shape[1], 3, 3) / 50, torch.randn(260)
     inputs = [each.requires_grad_() for each in inputs]
 
@@ -43,9 +60,10 @@ def test_the_fast_convolution_has_the_direct_ones_first_and_second_derivatives(s
 
     for fast, direct in zip(derivatives(conv3x3), derivatives(F.conv2d), strict=True):
         assert 0 < (fast - direct).norm() < 1e-4 * direct.norm()
+    assert transforms == {"convolve", "input_gradient", "weight_gradient"}
 
 
-def test_the_fast_convolution_serves_autograds_other_modes():
+def test_the_fast_convolution_serves_autograds_other_modes(transforms):
     x, weight = torch.randn(1, 128, 32, 32), torch.randn(96, 128, 3, 3)
     pulls = torch.randn(2, 1, 96, 32, 32)
 
@@ -60,11 +78,14 @@ def test_the_fast_convolution_serves_autograds_other_modes():
             return *batched, *plain, forward_ad.unpack_dual(dual).tangent
 
     torch.testing.assert_close(results(conv3x3), results(F.conv2d), atol=5e-3, rtol=0)
+    assert len(transforms) == 3
 
 
 @pytest.mark.parametrize("up", [False, True])
 @pytest.mark.parametrize("widths", [(320, 324), (40, 48)])
-def test_resampling_convolutions_have_the_direct_ones_values_and_derivatives(up, widths):
+def test_resampling_convolutions_have_the_direct_ones_values_and_derivatives(
+    up, widths, transforms
+):
     x = torch.randn(2, widths[0], *((36, 32) if up else (73, 65)), requires_grad=True)
     weight = (torch.randn(*widths[::-1], 3, 3) / 50).requires_grad_()
 
@@ -78,6 +99,7 @@ def test_resampling_convolutions_have_the_direct_ones_values_and_derivatives(up,
         pair = conv3x3(x, weight, padding=0, stride=2), F.conv2d(x, weight, stride=2)
     errors = [(a - b).norm() / b.norm() for a, b in zip(*map(derivatives, pair), strict=True)]
     assert 0 < max(errors) < 1e-4
+    assert len(transforms) == (3 if widths[0] == 320 else 1)
 
 
 def test_noise_is_stored_in_eval_mode_and_fresh_in_training_mode(generator, z):

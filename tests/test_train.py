@@ -1,6 +1,7 @@
 import shutil
 from itertools import combinations
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -66,12 +67,18 @@ def test_a_second_task_changes_neither_the_first_nor_the_base(base, shots, recip
 )
 def test_any_number_of_images_and_batch_size_trains_every_factor(base, recipe, count, options):
     data = write_pictures(Path("data"), count)
-    generator = leftmod.train("t", data, base, recipe=recipe, **{"steps": 3} | options)
+    start = {}
+
+    def noting(model, **design):
+        start.update(leftmod.adapter_state_dict(leftmod.wrap(model, **design)))
+
+    with mock.patch("leftmod.jobs.train.wrap", noting):
+        generator = leftmod.train("t", data, base, recipe=recipe, **{"steps": 3} | options)
     factors = leftmod.adapter_state_dict(generator)
-    if recipe == "fast":  # Its mapping learns only from pictures that the base can draw already.
-        factors = {key: factor for key, factor in factors.items() if "mapping" not in key}
-    assert all(factor.isfinite().all() and factor.any() for factor in factors.values())
-    assert not any((factor == 1).all() for key, factor in factors.items() if ".m_" in key)
+    assert all(factor.isfinite().all() for factor in factors.values())
+    still = [key for key, factor in factors.items() if factor.abs().equal(start[key].abs())]
+    # The mapping of `fast` learns only from pictures that the base can draw already.
+    assert [key for key in still if recipe != "fast" or "mapping" not in key] == []
     logged = EventAccumulator("adapters/_runs/t/tensorboard").Reload().Tags()["scalars"]
     expected = {"paper": {"r1", "path", "modes"}, "fast": {"twins", "lines", "variety", "copying"}}
     assert expected[recipe] <= set(logged)

@@ -22,6 +22,18 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
 
 @dataclass
 class Step:
+    """What a recipe is given for one step, with which it updates its networks.
+
+    Attributes:
+        index: The number of steps before this one.
+        losses: The losses so far in this step, by name.
+
+    Examples:
+        >>> def step(self, step):
+        ...     step.descend(self.discriminator_losses, self.d_optimizer)
+        ...     step.descend(self.generator_losses, self.g_optimizer)
+    """
+
     index: int
     passes: list[tuple[Any, float]]  # This process's parts of the batch, each with its share.
     accelerator: Accelerator
@@ -30,17 +42,20 @@ class Step:
     losses: Losses = field(default_factory=dict)
 
     def descend(self, objective: Callable[[Any], Losses], *optimizers: Optimizer) -> None:
-        """Step the optimisers once, down the sum of `objective`'s losses over the whole batch.
+        """Step some optimisers once, down the sum of some losses over the whole batch.
 
-        `objective` takes one part of the batch and returns named means over that part.
-        Gradients are computed for these optimisers' parameters alone.
+        Args:
+            objective: A function from one part of the batch to named means over that part.
+            *optimizers: The optimisers. Gradients are computed for their parameters alone.
         """
         self.play(lambda batch: [objective(batch)], optimizers)
 
     def play(self, game: Game, *players: Sequence[Optimizer]) -> None:
-        """Step each player's optimisers at once, each down its own losses.
+        """Step several players at once, each down its own losses, from one forward pass.
 
-        `game` returns the losses of every player, so what they share is computed once.
+        Args:
+            game: A function from one part of the batch to each player's named losses.
+            *players: For each player, its optimisers.
         """
         owned = [parameters_of(player) for player in players]
         for batch, share in self.passes:
@@ -53,7 +68,14 @@ class Step:
         self.scaler.update()
 
     def mean_over_processes(self, value: Tensor) -> Tensor:
-        """Average a statistic, so that a recipe's running state stays the same everywhere."""
+        """Average a statistic, so that a recipe's running state stays the same everywhere.
+
+        Args:
+            value: This process's value.
+
+        Returns:
+            The mean over all processes.
+        """
         return self.accelerator.reduce(value.detach(), "mean")
 
     def _accumulate(self, game: Game, batch: Any, share: float, owned: list[list[Tensor]]) -> None:
