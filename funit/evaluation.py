@@ -82,37 +82,37 @@ def evaluate(
         seen = [_chosen(sources, each, SOURCE_PICTURES, rng) for each in sources.classes.values()]
         unseen = [_chosen(targets, each, TEST_PICTURES, rng) for each in targets.classes.values()]
     held = [max(len(paths) // HELD_OUT, *shots) for paths in unseen]
-    judges = _Judges(Features(features), translator, seen, unseen, held)
+    scorer = _Scorer(Features(features), translator, seen, unseen, held)
     codes = [class_codes(translator, paths, torch.float32) for paths in unseen]
 
     rows = {k: _Row() for k in shots}
     for label, own in enumerate(tqdm(codes, desc="translating", unit="class", disable=None)):
         found: dict[int, list[Tensor]] = {k: [] for k in shots}
-        for numbers, images in judges.batches(content):
+        for numbers, images in scorer.batches(content):
             # Each picture has its own shots, and a smaller K takes the first of a larger one's.
             chosen = own[np.stack([rng.choice(held[label], max(shots), False) for _ in numbers])]
             # DIPD costs the most, so it takes each picture in one class alone.
             turn = (numbers % len(codes) == label).nonzero()[:, 0]
-            before = structure(judges.vgg, images[turn]) if len(turn) else None
+            before = structure(scorer.vgg, images[turn]) if len(turn) else None
             for k, drawn in _translations(translator, images, chosen, shots):
-                found[k].append(judges.features(to_levels(drawn)))
+                found[k].append(scorer.features(to_levels(drawn)))
                 if before is not None:
-                    rows[k].dipds += dipd(before, structure(judges.vgg, drawn[turn])).tolist()
+                    rows[k].dipds += dipd(before, structure(scorer.vgg, drawn[turn])).tolist()
         for k, parts in found.items():
-            judges.judge(rows[k], embedded := torch.cat(parts), label)
-            rows[k].distances.append(frechet_distance(embedded, judges.real[label]))
+            scorer.add(rows[k], embedded := torch.cat(parts), label)
+            rows[k].distances.append(frechet_distance(embedded, scorer.real[label]))
 
     if plot:
         shown = {n: own[:PLOTTED_PICTURES] for n, own in zip(targets.classes, codes, strict=True)}
         plot_codes(shown, Path(plot).expanduser(), seed)
     return {
         "scores": [{"k": k, **row.scores()} for k, row in rows.items()],
-        "real": judges.on_held_out(),
+        "real": scorer.on_held_out(),
         "content_images": len(content),
         "source_classes": len(seen),
         "test_classes": len(unseen),
-        "distance_name": f"m{judges.features.distance_name}",
-        "network": judges.features.description,
+        "distance_name": f"m{scorer.features.distance_name}",
+        "network": scorer.features.description,
     }
 
 
@@ -139,7 +139,7 @@ class _Row:
         return self.accuracies() | {"dipd": fmean(self.dipds), "mfid": fmean(self.distances)}
 
 
-class _Judges:
+class _Scorer:
     """The feature networks, and the two classifiers. The unseen classes come first in both."""
 
     def __init__(
@@ -169,14 +169,14 @@ class _Judges:
             yield start + torch.arange(len(images)), to_float(images.to(self.translator.device))
             start += len(images)
 
-    def judge(self, row: _Row, features: Tensor, label: int) -> None:
+    def add(self, row: _Row, features: Tensor, label: int) -> None:
         for name, classifier in self.classifiers.items():
             row.tallies[name].add(classifier(features), label)
 
     def on_held_out(self) -> dict[str, float]:
         row = _Row()
         for label, each in enumerate(self.held_out):
-            self.judge(row, each, label)
+            self.add(row, each, label)
         return row.accuracies()
 
 

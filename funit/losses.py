@@ -26,7 +26,11 @@ def terms(
     content_labels: Tensor,
     shot_labels: Tensor,
 ) -> Terms:
-    """Translate each content image to the class of its shot. Every pass serves both players."""
+    """Translate each content image to the class of its shot. Every pass serves both players.
+
+    The terms are those of the paper's equation 3: the adversarial loss (equation 4) in its hinge
+    form, content reconstruction (5) and feature matching (6), beside an R1 penalty.
+    """
     layout = translator.content_encoder(content)
     codes = translator.class_encoder(torch.cat([shots, content]))
     translated, redrawn = translator.decoder(torch.cat([layout, layout]), codes).chunk(2)
@@ -53,7 +57,7 @@ def terms(
     )
 
 
-def redrawing(drawn: Tensor, truth: Tensor) -> Losses:
+def reconstruction_losses(drawn: Tensor, truth: Tensor) -> Losses:
     """Score against a true translation. Hue counts apart, or the errors at edges would drown it."""
     error = drawn - truth
     hue = (error - error.mean(1, keepdim=True)).square().mean()

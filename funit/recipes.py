@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from funit.losses import redrawing, terms
+from funit.losses import reconstruction_losses, terms
 from funit.networks import Discriminator, Translator
 from funit.settings import FunitSettings
 from leftmod.images import to_float
@@ -91,7 +91,7 @@ class Paired(Translating):
 
     def losses(self, content: Tensor, shots: Tensor, truth: Tensor) -> Losses:
         drawn = self.translator.translate(content, self.translator.class_encoder(shots))
-        return redrawing(drawn, truth)
+        return reconstruction_losses(drawn, truth)
 
     def lr_schedule(self, progress: float) -> float:
         return trapezoid(progress, warm_up=0.01, decay=0.8)

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 from funit.builtin import CONTENT, DEFAULT_MODEL
 from funit.loading import load
-from funit.losses import redrawing
+from funit.losses import reconstruction_losses
 from funit.networks import Translator
 from funit.settings import SharpenOptions, SharpenSettings
 from funit.translating import Pictures, class_codes, paths_in, shots_in
@@ -131,7 +131,7 @@ class Sharpening(Recipe):
         chosen = torch.randint(len(self.disguises), (len(shots),), device=shots.device)
         with torch.no_grad():
             disguised = self.base.translate(shots, self.disguises[chosen])
-        return redrawing(self.student.translate(disguised, self.code), shots)
+        return reconstruction_losses(self.student.translate(disguised, self.code), shots)
 
     def lr_schedule(self, progress: float) -> float:
         return trapezoid(progress, warm_up=0.01, decay=0.8)

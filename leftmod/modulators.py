@@ -121,7 +121,7 @@ class Modulator(nn.Module):
 
 
 class BiasModulator(Modulator):
-    """b * b_mul + b_add"""
+    """Computes b * b_mul + b_add: equation 2 of the LFS-GAN supplement."""
 
     b_mul: Tensor
     b_add: Tensor
@@ -138,7 +138,7 @@ class BiasModulator(Modulator):
 
 
 class MatrixModulator(Modulator):
-    """W * (m_out m_in^T) + a_out a_in^T"""
+    """Computes W * (m_out m_in^T) + a_out a_in^T: equation 1 of the LFS-GAN supplement."""
 
     m_out: Tensor
     m_in: Tensor
@@ -166,7 +166,9 @@ class MatrixModulator(Modulator):
 
 
 class KernelModulator(Modulator):
-    """W[o, i, k] * sum_s m_in[i, s] act(m_out m_inst[s] + a1_out a1_inst^T)[o, k] + a2[i, k],
+    """Modulates a convolution's weight. It computes
+
+    W[o, i, k] * sum_s m_in[i, s] act(m_out m_inst[s] + a1_out a1_inst^T)[o, k] + a2[i, k],
 
     where a2 = a2_in a2_inst^T, and k runs over the kernel's positions.
     """

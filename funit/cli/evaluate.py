@@ -28,24 +28,17 @@ COLUMNS = {
 @data_option
 @list_option
 @click.option("--test", type=common.PATH, required=True, help="One folder for each unseen class.")
-@click.option("--test-list", "test_listing", type=common.PATH, help="As --list, for --test.")
+@click.option("--test-list", "test_listing", type=common.PATH, help="A file of the test pictures.")
 @click.option(
-    "--shots", type=int, multiple=True, default=SHOTS, show_default=True, help="K. Repeat it."
+    "--shots", type=int, multiple=True, default=SHOTS, help="The number of shots K. Repeatable."
 )
-@click.option("--count", default=CONTENT_IMAGES, show_default=True, help="Content images.")
+@click.option("--count", default=CONTENT_IMAGES, help="Number of content images per class.")
 @click.option(
     "--features",
     default=FEATURES,
-    show_default=True,
-    help="What judges: resnet18, dinov2, or inception for the standard mFID.",
+    help="The feature network: resnet18, dinov2, or inception for the standard mFID.",
 )
-@click.option(
-    "--seed",
-    type=click.IntRange(0, MAX_SEED),
-    default=0,
-    show_default=True,
-    help="Of the choice of pictures.",
-)
+@click.option("--seed", type=click.IntRange(0, MAX_SEED), default=0, help="Picks the images.")
 @click.option("--plot", type=common.PATH, help="Draw the class codes here.")
 @common.overwrite_option
 @common.json_option

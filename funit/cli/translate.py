@@ -94,9 +94,11 @@ def _targets(paths: list[Path], out: Path) -> list[Path]:
 
 @click.command(cls=common.Command)
 @images_argument
-@click.option("--like", multiple=True, required=True, help=f"Give it twice. {LIKE_HELP}")
 @click.option(
-    "--steps", type=click.IntRange(2, 256), default=8, show_default=True, help="Ends included."
+    "--like", multiple=True, required=True, help=f"Give it twice, for the two ends. {LIKE_HELP}"
+)
+@click.option(
+    "--steps", type=click.IntRange(2, 256), default=8, help="Number of images, ends included."
 )
 @models.model_option
 @size_option
@@ -104,7 +106,6 @@ def _targets(paths: list[Path], out: Path) -> list[Path]:
     "--out",
     type=common.PATH,
     default="interpolation.png",
-    show_default=True,
     help="One picture, with a row for each image.",
 )
 @common.overwrite_option

@@ -33,7 +33,7 @@ class Classifier:
 
 
 class Tally:
-    """Top-1 and top-5 accuracy and the inception score, from running sums."""
+    """Top-1 and top-5 accuracy and the inception score (equation 7), from running sums."""
 
     def __init__(self) -> None:
         self.count = self.first = self.in_five = 0

@@ -120,7 +120,7 @@ class Translator(nn.Module):
         return next(self.parameters()).device
 
     def forward(self, content: Tensor, class_images: Tensor) -> Tensor:
-        """Redraw each content image as a member of the one class that the class images show."""
+        """Redraw each content image in the class that the class images show (equation 2)."""
         return self.translate(content, self.class_code(class_images))
 
     def class_code(self, class_images: Tensor) -> Tensor:

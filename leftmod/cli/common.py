@@ -9,6 +9,7 @@ from typing import Any, get_args, get_type_hints
 
 import click
 
+from leftmod.builtin import BASES, DEFAULT_BASE, NAMED
 from leftmod.settings import RunSettings, takes_several
 from leftmod.store import DEFAULT_STORE
 from leftmod.utils.extras import MissingExtraError
@@ -17,14 +18,25 @@ PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 PATH = click.Path(path_type=Path)
 FOLDER = click.Path(path_type=Path, file_okay=False)
 store_option = click.option(
-    "--store", type=PATH, default=DEFAULT_STORE, show_default=True, help="The folder of adapters."
+    "--store", type=PATH, default=DEFAULT_STORE, help="The folder of adapters."
+)
+base_option = click.option(
+    "--base",
+    default=DEFAULT_BASE,
+    help=f"A checkpoint file, a folder, a repo on the Hub, or {', '.join([*BASES, *NAMED])}.",
+)
+discriminator_option = click.option(
+    "--discriminator", help="Where to find the base's discriminator, if it comes with none."
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what is there.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 class Command(click.Command):
-    """Shows a user's mistake as a message, with no traceback."""
+    """Shows a user's mistake as a message, with no traceback. Its help shows the defaults."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, context_settings={"show_default": True}, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -46,7 +58,6 @@ def options_from(settings: type[RunSettings]) -> list[click.Parameter]:
                 type=click.Choice(choices) if choices else str if several else kind,
                 multiple=several,
                 default=field.default,
-                show_default=field.default is not None,
                 help=field.metadata["help"],
             )
         )

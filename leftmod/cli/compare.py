@@ -14,11 +14,9 @@ from leftmod.utils.files import replacing
 @click.command(cls=common.Command)
 @tasks.task_option("A task to give a row. [default: every task in the store]")
 @tasks.base_option
-@click.option("--count", type=click.IntRange(1, 100), default=10, show_default=True, help="Seeds.")
+@click.option("--count", type=click.IntRange(1, 100), default=10, help="Number of seeds.")
 @tasks.sampling_options
-@click.option(
-    "--out", type=common.PATH, default="comparison.png", show_default=True, help="The picture."
-)
+@click.option("--out", type=common.PATH, default="comparison.png", help="The file to write.")
 @common.store_option
 @common.overwrite_option
 @common.json_option

@@ -13,7 +13,7 @@ from leftmod.store import AdapterStore
 @click.command(cls=common.Command)
 @tasks.blend_option
 @tasks.base_option
-@click.option("--count", type=click.IntRange(1), default=16, show_default=True, help="How many.")
+@click.option("--count", type=click.IntRange(1), default=16, help="Number of images.")
 @tasks.sampling_options
 @click.option(
     "--label",

@@ -18,9 +18,7 @@ def push_options(command: tasks.Callback) -> tasks.Callback:
                 "--subfolder", help="Where in the repo. [default: the top, if that is free]"
             ),
             click.option("--revision", help="The branch. [default: main]"),
-            click.option(
-                "--private/--public", default=True, show_default=True, help="Who may see it."
-            ),
+            click.option("--private/--public", default=True, help="Whether the repo is private."),
             click.option("--license", help="One of the Hub's identifiers, such as cc-by-4.0."),
             click.option(
                 "--picture", type=common.PATH, help="A PNG for the card, in place of samples."
@@ -63,7 +61,7 @@ def push(
 @click.command(cls=common.Command)
 @click.argument("repo")
 @click.option("--task", help="The task to take, or a name for the repo's only one. [default: all]")
-@click.option("--subfolder", help="Take the task that lies there.")
+@click.option("--subfolder", help="Pull only the adapter in this folder of the repo.")
 @click.option("--revision", help="A branch, tag or commit. [default: main]")
 @common.store_option
 @common.overwrite_option

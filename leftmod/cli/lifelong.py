@@ -6,28 +6,26 @@ from typing import Any
 import click
 
 import leftmod
-from leftmod.builtin import DEFAULT_BASE
 from leftmod.cli import common, scores
 from leftmod.settings import TrainSettings
 
 
 @click.command(cls=common.Command)
 @click.argument("folders", nargs=-1, required=True)
-@click.option("--base", default=DEFAULT_BASE, show_default=True, help="As for `leftmod train`.")
+@common.base_option
 @click.option(
     "--method",
     "methods",
     multiple=True,
     default=["left"],
-    show_default=True,
     help="left, finetune or lora. Repeat it to compare them.",
 )
-@click.option("--discriminator", help="As for `leftmod train`.")
-@click.option("--references", type=common.PATH, help="Holds held-out pictures, by task name.")
+@common.discriminator_option
+@click.option("--references", type=common.PATH, help="A folder of each task's held-out pictures.")
 @click.option("--reorder/--in-order", default=True, help="Take the farthest task next, by default.")
 @scores.count_option
 @scores.features_option
-@click.option("--out", type=common.FOLDER, default="lifelong", show_default=True, help="Results.")
+@click.option("--out", type=common.FOLDER, default="lifelong", help="The folder for the results.")
 @common.overwrite_option
 @common.json_option
 def lifelong(out: Path, as_json: bool, **options: Any) -> None:

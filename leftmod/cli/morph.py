@@ -17,14 +17,10 @@ FRAME_MS, PAUSE_MS = 60, 600
 @click.command(cls=common.Command)
 @tasks.task_option("A stop. One alone is paired with the base. [default: every task in the store]")
 @tasks.base_option
-@click.option("--count", type=click.IntRange(1, 64), default=8, show_default=True, help="Seeds.")
-@click.option(
-    "--frames", type=click.IntRange(1), default=16, show_default=True, help="From stop to stop."
-)
+@click.option("--count", type=click.IntRange(1, 64), default=8, help="Number of seeds.")
+@click.option("--frames", type=click.IntRange(1), default=16, help="Frames between two tasks.")
 @tasks.sampling_options
-@click.option(
-    "--out", type=common.PATH, default="morph.gif", show_default=True, help="A GIF, WebP or PNG."
-)
+@click.option("--out", type=common.PATH, default="morph.gif", help="The GIF, WebP or PNG to write.")
 @common.store_option
 @common.overwrite_option
 @common.json_option

@@ -16,18 +16,17 @@ from leftmod.utils.files import replacing
 @click.argument("photo", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @tasks.task_option("A task to redraw it under. [default: every task in the store]")
 @tasks.base_option
-@click.option("--steps", default=PROJECTION_STEPS, show_default=True, help="Of the search.")
+@click.option("--steps", default=PROJECTION_STEPS, help="Number of projection steps.")
 @click.option(
     "--perceptual/--no-perceptual",
     default=None,
     help="Match by LPIPS too, which downloads VGG-16. [default: from 128 px up]",
 )
-@click.option("--seed", default=0, show_default=True, help="Seed of the search.")
+@click.option("--seed", default=0, help="Seed of the search.")
 @click.option(
     "--out",
     type=common.PATH,
     default="restyled",
-    show_default=True,
     help="A folder, for a PNG of each result, or one picture, for all of them side by side.",
 )
 @common.store_option

@@ -20,13 +20,10 @@ LABELS = {
     "b_lpips": "B-LPIPS",
     "copy_rate": "Copy rate",
 }
-count_option = click.option(
-    "--count", default=SCORED_SAMPLES, show_default=True, help="Samples for each score."
-)
+count_option = click.option("--count", default=SCORED_SAMPLES, help="Samples for each score.")
 features_option = click.option(
     "--features",
     default=DEFAULT_FEATURES,
-    show_default=True,
     help="dinov2; dinov2-112 or resnet18 for speed; inception or pytorch-fid for FID.",
 )
 
@@ -105,7 +102,7 @@ def _folders(
 
 @click.command(cls=common.Command)
 @click.argument("folder", type=common.PATH)
-@click.option("--reference", type=common.PATH, required=True, help="Real pictures.")
+@click.option("--reference", type=common.PATH, required=True, help="A folder of real pictures.")
 @click.option("--shots", type=common.PATH, help="Training pictures, to score variety and copying.")
 @features_option
 @click.option(

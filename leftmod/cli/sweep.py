@@ -6,29 +6,27 @@ from typing import Any
 import click
 
 import leftmod
-from leftmod.builtin import DEFAULT_BASE
 from leftmod.cli import common, scores
 from leftmod.settings import DEFAULT_STEPS, TrainSettings
 
 
 @click.command(cls=common.Command)
 @click.argument("folders", nargs=-1, required=True)
-@click.option("--base", default=DEFAULT_BASE, show_default=True, help="As for `leftmod train`.")
+@common.base_option
 @click.option(
     "--recipe",
     "recipes",
     type=click.Choice(list(DEFAULT_STEPS)),
     multiple=True,
     default=["fast"],
-    show_default=True,
-    help="Repeat it to compare them.",
+    help="A recipe. Repeat it to compare several.",
 )
-@click.option("--seeds", default=3, show_default=True, help="Runs of each, from --seed on.")
-@click.option("--discriminator", help="As for `leftmod train`.")
+@click.option("--seeds", default=3, help="Runs of each recipe, with seeds from --seed on.")
+@common.discriminator_option
 @scores.count_option
 @scores.features_option
 @click.option("--score-every", type=int, help="Also score during training, every so many steps.")
-@click.option("--out", type=common.FOLDER, default="sweep", show_default=True, help="Results.")
+@click.option("--out", type=common.FOLDER, default="sweep", help="The folder for the results.")
 @common.overwrite_option
 @common.json_option
 def sweep(out: Path, as_json: bool, **options: Any) -> None:

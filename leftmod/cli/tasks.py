@@ -22,9 +22,9 @@ Callback = Callable[..., Any]
 base_option = click.option(
     "--base", help=f"The base. [default: the tasks' own, or {DEFAULT_BASE} with no task]"
 )
-_seed_option = click.option("--seed", default=0, show_default=True, help="The first image's seed.")
+_seed_option = click.option("--seed", default=0, help="The first image's seed.")
 _truncation_option = click.option(
-    "--truncation", default=1.0, show_default=True, help="Below 1, trades variety for neatness."
+    "--truncation", default=1.0, help="Truncation psi. Below 1, it trades variety for quality."
 )
 _steps_option = click.option(
     "--steps",
@@ -48,7 +48,6 @@ _precision_option = click.option(
     "dtype",
     type=click.Choice(["auto", *_DTYPES]),
     default="auto",
-    show_default=True,
     callback=_dtype,
     help="What the generator computes in. auto is bf16 where the device has it, and else fp32.",
 )
@@ -60,7 +59,6 @@ def sampling_options(command: Callback, noise: str = "stored") -> Callback:
         "--noise",
         type=click.Choice(["stored", "random"]),
         default=noise,
-        show_default=True,
         help="StyleGAN2's noise maps: the base's own, or new ones that follow from each seed.",
     )
     return _seed_option(_truncation_option(_steps_option(noise_option(_precision_option(command)))))

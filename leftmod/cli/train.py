@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import leftmod
-from leftmod.builtin import BASES, DEFAULT_BASE, NAMED, TASKS
+from leftmod.builtin import TASKS
 from leftmod.cli import common, scores
 from leftmod.settings import RUNNING_SAMPLES, SCORE_EVERY, TrainSettings
 from leftmod.store import AdapterStore
@@ -16,16 +16,11 @@ from leftmod.store import AdapterStore
 @click.command(cls=common.Command)
 @click.option("--task", required=True, help=f"The task's name. Built in: {', '.join(TASKS)}.")
 @click.option("--data", type=common.PATH, help="A folder of pictures, for a task of your own.")
-@click.option(
-    "--base",
-    default=DEFAULT_BASE,
-    show_default=True,
-    help=f"A checkpoint file, a folder, a repo on the Hub, or {', '.join([*BASES, *NAMED])}.",
-)
-@click.option("--discriminator", help="Where to find the base's discriminator, if it has none.")
+@common.base_option
+@common.discriminator_option
 @click.option("--reference", type=common.PATH, help="Held-out pictures, to score during training.")
-@click.option("--score-every", default=SCORE_EVERY, show_default=True, help="Steps between scores.")
-@click.option("--count", default=RUNNING_SAMPLES, show_default=True, help="Samples for each score.")
+@click.option("--score-every", default=SCORE_EVERY, help="Steps between scores.")
+@click.option("--count", default=RUNNING_SAMPLES, help="Samples for each score.")
 @scores.features_option
 @common.store_option
 @common.overwrite_option
