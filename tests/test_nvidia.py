@@ -12,8 +12,8 @@ import torch
 import leftmod
 from leftmod.builtin import NAMED
 from leftmod.formats import nvidia, rosinality
-from leftmod.formats.pickles import unpickle
 from leftmod.hub import downloads
+from leftmod.utils.pickles import unpickle
 from tests.helpers import (
     assert_same,
     tiny_discriminator,

@@ -8,7 +8,6 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from leftmod.formats.pickles import unpickle
 from leftmod.utils.files import DamagedError, raise_if_out_of_memory
 from leftmod.utils.limits import MAX_CHECKPOINT_BYTES, MAX_CONFIG_BYTES, require_at_most
-
-_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+from leftmod.utils.pickles import unpickle
 
 
 class Source:
@@ -51,8 +48,6 @@ class Source:
             try:
                 if head.startswith(b"PK\3\4"):
                     return torch.load(file, map_location="cpu", weights_only=True)
-                if _LEGACY_MAGIC in head:  # From memory, where a false length allocates nothing.
-                    return torch.load(BytesIO(file.read()), map_location="cpu", weights_only=True)
                 if head[4:9] == b"\0\0\0\0{":
                     return safetensors.torch.load_file(self.path)
                 return unpickle(file)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leftmod.formats.pickles import Record
+from leftmod.utils.pickles import Record
 
 _LAYERS = {
     "Conv0_up": "conv0",

@@ -13,6 +13,7 @@ from leftmod.metrics.features import in_float32
 from leftmod.models.ops.convolution import conv3x3
 from leftmod.models.pixels import IMAGENET, per_channel
 from leftmod.utils.extras import package_folder
+from leftmod.utils.pickles import unpickle
 
 VGG_REPO = "timm/vgg16.tv_in1k"
 SCORED_AT = 256  # Pixels a side, at which an embedding takes 32 MB.
@@ -43,7 +44,8 @@ def _weights() -> dict[str, Tensor]:
             return {key: file.get_tensor(key) for key in keys}
 
     # Its own LPIPS cannot be built without torchvision, and a second download of VGG-16.
-    heads = torch.load(package_folder("torchmetrics") / _HEADS, "cpu", weights_only=True)
+    with (package_folder("torchmetrics") / _HEADS).open("rb") as file:
+        heads = unpickle(file)
     try:
         repo = hub.Snapshot(VGG_REPO, None, None)
         vgg = repo.open(["model.safetensors"], read, keep=True)

@@ -1,6 +1,7 @@
-"""NVIDIA's pickles as plain data. Nothing that a file names is imported, and its source is ignored.
+"""NVIDIA's pickles, and the files of torch before 1.6, as plain data.
 
-Each of the few globals that such files use has a stand-in here, and any other is refused.
+torch has no safe reader for either. Nothing that a file names is imported: each of the few globals
+that such files use has a stand-in here, and any other is refused.
 """
 
 import io
@@ -51,19 +52,18 @@ class _Dtype:
         return np.frombuffer(content, np.dtype(str(self.code)))  # It refuses object dtypes.
 
 
-def _storage(content: bytes) -> Tensor:
-    """The bytes are a second pickle, which torch reads under the same rule."""
-    storage = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    return torch.empty(0, dtype=storage.dtype).set_(storage._untyped_storage)
-
-
 def _tensor(storage: Tensor, offset: int, shape: Any, stride: Any, *_: Any) -> Tensor:
     if math.prod(shape) > len(storage):
         raise ValueError("A tensor is larger than its storage.")
     return storage.as_strided(shape, stride, offset)
 
 
-_CLASSES: dict[str, type] = {
+_STORAGES = {"Float": "float", "Double": "double", "Half": "half", "BFloat16": "bfloat16"}
+_STORAGES |= {"Long": "long", "Int": "int", "Byte": "uint8", "Bool": "bool"}
+_CLASSES: dict[str, Any] = {
+    **{f"torch.{name}Storage": getattr(torch, dtype) for name, dtype in _STORAGES.items()},
+    "__builtin__.set": set,
+    "argparse.Namespace": Record,
     "builtins.set": set,
     "collections.OrderedDict": OrderedDict,
     "dnnlib.tflib.network.Network": Record,
@@ -75,14 +75,31 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray._reconstruct": lambda *_: Array(),
     "numpy.core.multiarray.scalar": lambda dtype, content: dtype.read(content).item(),
     "numpy.core.numeric._frombuffer": lambda *arguments: Array().fill(*arguments),
+    "torch.Size": tuple,
+    "torch.device": lambda kind, *_: str(kind),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
-    "torch.storage._load_from_bytes": _storage,
+    "torch.storage._load_from_bytes": lambda content: unpickle(io.BytesIO(content)),
     "torch_utils.persistence._reconstruct_persistent_obj": lambda meta: Record(meta["state"]),
 }
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, encoding="latin1")
+        self.storages: dict[str, Tensor] = {}
+        self.room = len(file.getvalue())
+
+    def persistent_load(self, pid: Any) -> Tensor:
+        """Return a storage of torch's old format, whose values come after the pickles."""
+        _, dtype, key, _, length, view = pid
+        if key not in self.storages:
+            self.room -= length * dtype.itemsize
+            if self.room < 0 or view:
+                raise pickle.UnpicklingError("A storage does not lie in the file.")
+            self.storages[key] = torch.empty(length, dtype=dtype, device="cpu")
+        return self.storages[key]
+
     def find_class(self, module: str, name: str) -> Any:
         key = f"{module}.{name}".replace("numpy._core.", "numpy.core.")
         if key in _CLASSES:
@@ -97,10 +114,28 @@ def unpickle(file: BinaryIO) -> Any:
         raise pickle.UnpicklingError("It is not a binary pickle.")
     file.seek(0)
     content = io.BytesIO(file.read())
+    first, _ = _next_pickle(content)
+    if type(first) is not int or first != torch.serialization.MAGIC_NUMBER:
+        return first
+    # There follow a version, the machine's sizes, the object, and the order of its storages.
+    _, _, (result, storages), (order, _) = (_next_pickle(content) for _ in range(4))
+    for key in order:
+        length, values = int.from_bytes(content.read(8), "little"), storages.pop(key)
+        memory = values.view(torch.uint8).numpy()
+        if (length, content.readinto(memory)) != (len(values), len(memory)):
+            raise pickle.UnpicklingError("A storage is cut short.")
+    if storages:
+        raise pickle.UnpicklingError("A storage is missing.")
+    return result
+
+
+def _next_pickle(content: io.BytesIO) -> tuple[Any, dict[str, Tensor]]:
+    start = content.tell()
     # The unpickler allocates whatever a length or a memo index asks for, so those are checked.
     argument: Any
     for count, (operation, argument, _) in enumerate(pickletools.genops(content)):
         if count > MAX_PICKLE_OPERATIONS or ("PUT" in operation.name and argument > count + 1):
             raise pickle.UnpicklingError("The pickle is larger than any network's.")
-    content.seek(0)
-    return _Unpickler(content).load()
+    content.seek(start)
+    unpickler = _Unpickler(content)
+    return unpickler.load(), unpickler.storages
