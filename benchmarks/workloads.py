@@ -103,7 +103,9 @@ def forward(unet: nn.Module, batch: int, device: torch.device) -> Work:
 
 def adapted_forward(batch: int, dtype: torch.dtype, device: torch.device) -> Work:
     return forward(
-        leftmod.wrap(leftmod.load_generator(DDPM)).unet.requires_grad_(False), batch, device
+        leftmod.wrap(leftmod.load_generator(DDPM).get_submodule("unet")).requires_grad_(False),
+        batch,
+        device,
     )
 
 

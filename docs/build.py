@@ -43,9 +43,9 @@ def on_files(files: Files, config: Any) -> Files:
             ]
         ),
     }
-    for page, names in PUBLIC.items():
+    for part, names in PUBLIC.items():
         entries = "\n".join(f"::: {name}" for name in names)
-        pages[f"reference/{page}.md"] = f"# {TITLES.get(page, page)}\n\n{PREAMBLE}\n{entries}\n"
+        pages[f"reference/{part}.md"] = f"# {TITLES.get(part, part)}\n\n{PREAMBLE}\n{entries}\n"
     for name, content in pages.items():
         files.append(File.generated(config, name, content=content))
     for page in list(files.documentation_pages()):

@@ -90,7 +90,8 @@ def evaluate(
         found: dict[int, list[Tensor]] = {k: [] for k in shots}
         for numbers, images in scorer.batches(content):
             # Each picture has its own shots, and a smaller K takes the first of a larger one's.
-            chosen = own[np.stack([rng.choice(held[label], max(shots), False) for _ in numbers])]
+            picks = [rng.choice(held[label], max(shots), False) for _ in numbers]
+            chosen = own[torch.from_numpy(np.stack(picks))]
             # DIPD costs the most, so it takes each picture in one class alone.
             turn = (numbers % len(codes) == label).nonzero()[:, 0]
             before = structure(scorer.vgg, images[turn]) if len(turn) else None

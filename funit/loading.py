@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from torch import nn
+
 from funit import official
 from funit.builtin import DEFAULT_MODEL, MODELS
 from funit.networks import Discriminator, Translator
 from leftmod.formats import folder
 from leftmod.formats.resolve import open_network
 from leftmod.formats.source import Source
-from leftmod.formats.weights import Network, NoDiscriminatorError
+from leftmod.formats.weights import NoDiscriminatorError
 from leftmod.utils.origin import record_origin
 
 ARCHITECTURE = "funit"
@@ -64,7 +66,7 @@ def load_discriminator(
     return _open(source, _discriminator, revision, token)[0]
 
 
-def _open(
+def _open[Network: nn.Module](
     source: str | Path, read: Callable[[Source], Network], revision: str | None, token: str | None
 ) -> tuple[Network, str]:
     missing = (

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Integral
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,12 +24,11 @@ from leftmod.utils.modes import frozen
 from leftmod.utils.origin import forget_origin
 from leftmod.utils.watching import take_from_file
 
-Model = TypeVar("Model", bound=nn.Module)
 Blend = str | Mapping[str, float] | None
 Resolutions = Mapping[str, tuple[int, int]] | None
 
 
-def wrap(
+def wrap[Model: nn.Module](
     model: Model,
     rank: int = 1,
     *,
@@ -238,7 +236,7 @@ def delete_adapter(model: nn.Module, task: str) -> None:
             detach(layer, name)
 
 
-def unwrap(model: Model) -> Model:
+def unwrap[Model: nn.Module](model: Model) -> Model:
     """Remove every adapter from a model, in place.
 
     Args:
@@ -373,7 +371,7 @@ def _tasks(model: nn.Module) -> str:
     return f"Its tasks are {names}." if names else "It has none: call wrap or load_adapter first."
 
 
-def merge(model: Model) -> Model:
+def merge[Model: nn.Module](model: Model) -> Model:
     """Bake the active task or blend into a copy of a model.
 
     A weight under spectral or weight norm becomes a plain one, since normalising it again would

@@ -111,7 +111,7 @@ def test_a_small_file_cannot_ask_for_much_memory(base, monkeypatch):
         "views.pt": "smaller than its tensors",
         "memo.pkl": "damaged",
         "packed.pt": "holds 1,000,000 bytes",
-        "deep": "mapping_depth is out of range",
+        "deep": "<= 256.*mapping_depth",
     }.items():
         with pytest.raises(ValueError, match=message) as refusal:
             leftmod.load_generator(name)

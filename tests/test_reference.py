@@ -15,12 +15,12 @@ from leftmod import settings
 from tests.test_manual import short, stock, world  # noqa: F401
 
 NAMES = [name for names in PUBLIC.values() for name in names]
+TEXTS = {name: inspect.getdoc(resolve_name(name)) for name in NAMES}
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_public_name_documents_its_arguments_and_result_with_an_example(name):
-    public = resolve_name(name)
-    text = inspect.getdoc(public)
+    public, text = resolve_name(name), TEXTS[name]
     assert ">>> " in text
     if not inspect.isclass(public):
         signature = inspect.signature(public)
@@ -35,8 +35,7 @@ def test_the_examples_run(world):  # noqa: F811
     names, runner = {}, doctest.DocTestRunner()
     for name in NAMES:
         exec(PREAMBLE.split("```")[1].removeprefix("python"), names)
-        text = inspect.getdoc(resolve_name(name))
-        test = doctest.DocTestParser().get_doctest(text, names, name, None, None)
+        test = doctest.DocTestParser().get_doctest(TEXTS[name], names, name, None, None)
         runner.run(test, clear_globs=False)
         names = test.globs
         if "mine" in (store := names["leftmod"].AdapterStore()):

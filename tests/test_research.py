@@ -73,7 +73,7 @@ def test_correspondence_is_the_divergence_of_the_samples_similarities(base, shot
         generator, None, leftmod.load_images(shots, 16), TrainSettings(recipe="cdc")
     )
     recipe.eval().source.model.eval()
-    assert recipe.variety()["correspondence"].abs() < 1e-3
+    assert recipe.diversity_losses()["correspondence"].abs() < 1e-3
     generator.synthesis.constant.data.normal_()
     torch.manual_seed(1)
     z = torch.randn(CORRESPONDING, 8)
@@ -92,7 +92,7 @@ def test_correspondence_is_the_divergence_of_the_samples_similarities(base, shot
         torch.manual_seed(1)
         expected = 1000 * (source * (source / adapted).log()).mean()
         torch.testing.assert_close(
-            recipe.variety()["correspondence"], expected, atol=1e-3, rtol=0.01
+            recipe.diversity_losses()["correspondence"], expected, atol=1e-3, rtol=0.01
         )
 
 

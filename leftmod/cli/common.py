@@ -35,8 +35,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 class Command(click.Command):
     """Shows a user's mistake as a message, with no traceback. Its help shows the defaults."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, context_settings={"show_default": True}, **options)
+    def __init__(self, name: str, **options: Any) -> None:
+        super().__init__(name, context_settings={"show_default": True}, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

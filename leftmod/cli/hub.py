@@ -50,6 +50,7 @@ def push(
     from leftmod.jobs.load import holds_a_model
 
     adapters = AdapterStore(store)
+    model: Any
     if task not in adapters and (task in BASES or holds_a_model(Path(task).expanduser())):
         model = leftmod.load_generator(task)
     else:

@@ -22,7 +22,7 @@ def sole_checkpoint(files: list[str]) -> str | None:
 
 
 class BaseRepo(hub.Snapshot):
-    def read(self, reader: Callable[[Source], hub.Opened]) -> hub.Opened:
+    def read[Opened](self, reader: Callable[[Source], Opened]) -> Opened:
         configs = list(filter(_CONFIGS.fullmatch, self.files))
         if configs and (weights := self.open(configs, lambda: self._weights(configs))):
             return self.open([*configs, *weights], lambda: reader(Source(self.folder)), keep=True)

@@ -13,7 +13,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from leftmod.formats.source import Source
-from leftmod.formats.weights import Network, NoDiscriminatorError, Weights
+from leftmod.formats.weights import NoDiscriminatorError, Weights
 from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.utils.digest import digest
 from leftmod.utils.files import DamagedError, write_atomically
@@ -55,7 +55,7 @@ def architecture(source: Source) -> str | None:
     return config.get("architecture")
 
 
-def read_network(source: Source, part: str, kind: type[Network]) -> Network:
+def read_network[Network: nn.Module](source: Source, part: str, kind: type[Network]) -> Network:
     """Open the part "generator" or "discriminator"."""
     entries, path = source.json(CONFIG_NAME).get(part), source.path / f"{part}.safetensors"
     if part == "discriminator" and not (entries and path.exists()):

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from torch import nn
+
 from leftmod import hub
 from leftmod.formats.base_repos import BaseRepo
 from leftmod.formats.source import Source, reading
-from leftmod.formats.weights import Network
 
 
-def open_network(
+def open_network[Network: nn.Module](
     source: str | Path,
     read: Callable[[Source], Network],
     revision: str | None = None,

@@ -4,12 +4,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-
-Network = TypeVar("Network", bound=nn.Module)
 
 
 class NoDiscriminatorError(ValueError):
@@ -43,7 +40,9 @@ class Weights:
     def scale(self, prefix: str, factor: float) -> None:
         self.tensors |= {k: v * factor for k, v in self.tensors.items() if k.startswith(prefix)}
 
-    def assemble(self, build: Callable[[], Network], key_of: Callable[[str], str] = str) -> Network:
+    def assemble[Network: nn.Module](
+        self, build: Callable[[], Network], key_of: Callable[[str], str] = str
+    ) -> Network:
         """Return `build()` in eval mode and float32, with these tensors and no random ones.
 
         `key_of` gives the file's name for each of the network's.

@@ -7,12 +7,11 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from leftmod.utils.files import DamagedError
 
 logger = logging.getLogger("leftmod")
-Opened = TypeVar("Opened")
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN"
 REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = {".pkl", ".pt", ".pth", ".ckpt", ".safetensors", ".json", ".bin"}
@@ -149,7 +148,9 @@ class Snapshot:
             self.files = [file.path for file in files]
             self.digests = {file.path: file.lfs.sha256 for file in files if file.lfs}
 
-    def open(self, names: Sequence[str], read: Callable[[], Opened], keep: bool = False) -> Opened:
+    def open[Opened](
+        self, names: Sequence[str], read: Callable[[], Opened], keep: bool = False
+    ) -> Opened:
         """Fetch files and read them. The client caches a corrupted download, so try a new one.
 
         With `keep`, this commit becomes the one that the revision's name gives offline.

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 from torch import nn
 
 from leftmod import hub
-from leftmod.adapters import Model, adapted_part
+from leftmod.adapters import adapted_part
 from leftmod.backbones import backbones, names
 from leftmod.backbones.base import Backbone
 from leftmod.builtin import BASES, NAMED
@@ -23,9 +24,16 @@ from leftmod.store.config import CONFIG_NAME, WEIGHTS_NAME
 from leftmod.utils.origin import origin_of, record_origin
 
 
+class Base(nn.Module):
+    """What a type checker may assume of a base, which is of its own family's class."""
+
+    z_dim: int
+    resolution: int
+
+
 def load_generator(
     source: str | Path, *, revision: str | None = None, token: str | None = None
-) -> nn.Module:
+) -> Base:
     """Open a base. No code from the file is run.
 
     Args:
@@ -48,7 +56,7 @@ def load_generator(
     generator, origin = _open(source, lambda s: _backbone(s).read_generator(s), revision, token)
     for model in (generator, adapted_part(generator)):
         record_origin(model, origin)
-    return generator
+    return cast(Base, generator)
 
 
 def load_discriminator(
@@ -148,7 +156,7 @@ def _unknown(source: Source) -> Exception:
     )
 
 
-def load_adapter(
+def load_adapter[Model: nn.Module](
     model: Model,
     source: str | Path,
     task: str | None = None,

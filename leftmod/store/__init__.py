@@ -19,7 +19,6 @@ from leftmod.utils.origin import origin_of, shared_name
 if TYPE_CHECKING:
     from torch import nn
 
-    from leftmod.adapters import Model
     from leftmod.store.adapter import Adapter
 
 DEFAULT_STORE = "adapters"
@@ -164,7 +163,7 @@ class AdapterStore:
                 write_atomically(record, os.fsencode(origin))
         return folder
 
-    def load(self, model: Model, task: str, *, trainable: bool = False) -> Model:
+    def load[Model: nn.Module](self, model: Model, task: str, *, trainable: bool = False) -> Model:
         """Add a stored task to a model, and activate it.
 
         Args:
@@ -181,7 +180,7 @@ class AdapterStore:
         """
         return self.load_all(model, [task], trainable=trainable)
 
-    def load_all(
+    def load_all[Model: nn.Module](
         self, model: Model, tasks: Iterable[str] | None = None, *, trainable: bool = False
     ) -> Model:
         """Add many tasks to a model, faster than one by one. The last is left active.

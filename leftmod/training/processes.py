@@ -5,14 +5,11 @@ import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TypeVar
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import distributed
-
-Result = TypeVar("Result")
 
 
 def processes() -> PartialState:
@@ -42,7 +39,7 @@ def together() -> Iterator[None]:
             raise each
 
 
-def from_main(job: Callable[[], Result]) -> Result:
+def from_main[Result](job: Callable[[], Result]) -> Result:
     """Run a job on the main process, and give all of them its result."""
     with together():
         result = job() if processes().is_main_process else None

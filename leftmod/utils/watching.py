@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 lazy_copy = torch._lazy_clone  # It shares its memory until either side is written to.
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_is_marked = torch._C._is_cow_tensor
 # The memory holds a new object for each marking, so that one watcher's hides no write from another.
 _MARKING = "_left_marking"
 _marking = threading.Lock()
