@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from leftmod.utils.devices import best_device
+from leftmod.utils.memory import keep_freed_memory
 
 # Calls, each with a weight. One unit of a job takes the weighted sum of their times.
 Work = Sequence[tuple[float, Callable[[], object]]]
@@ -82,6 +83,7 @@ def _worker(contenders: Mapping[str, Contender]) -> ProcessPoolExecutor:
 
 
 def _prepare(contenders: Mapping[str, Contender]) -> None:
+    keep_freed_memory()  # For every contender alike.
     torch.manual_seed(0)
     _works.update({name: each(best_device()) for name, each in contenders.items()})
 

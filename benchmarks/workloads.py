@@ -4,13 +4,12 @@ import atexit
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import PartialState
 from huggingface_hub import constants
 from timing import Work
 from torch import Tensor, nn
@@ -26,13 +25,11 @@ from leftmod.settings import TrainSettings
 from leftmod.training import Recipe
 from leftmod.training.average import MovingAverage
 from leftmod.training.stepper import Stepper
-from leftmod.utils.memory import reusing_memory
 
 DDPM = "google/ddpm-cifar10-32"
 BATCH, SHOTS, SAMPLING_STEPS = 4, 10, 10
 # Of 16 steps, one has R1 and the path length penalty, three have the latter, and twelve neither.
 CYCLE = {16: 1 / 16, 4: 3 / 16, 1: 12 / 16}
-_whole_run = ExitStack()
 
 
 def widths(size: int) -> tuple[int, ...]:
@@ -113,7 +110,6 @@ def b_lpips(dtype: torch.dtype, device: torch.device) -> Work:
     samples, shots, embed = pictures(1000), pictures(SHOTS), scoring_lpips(device)
 
     @torch.no_grad()
-    @reusing_memory()
     def score() -> object:
         clusters = Clusters(embed, to_float(leftmod.load_images(shots, 64)))
         for images in read_chunks(find_images(samples), 64, 64):
@@ -202,10 +198,9 @@ def _noise(count: int, size: int) -> Tensor:
 
 
 def _steps(recipe: Recipe, batch: Any, dtype: torch.dtype, shares: dict[int, float]) -> Work:
-    accelerator = Accelerator()
-    _whole_run.enter_context(reusing_memory())  # As `fit` does.
-    recipe.to(accelerator.device)
-    average, stepper = MovingAverage(recipe.averaged()), Stepper(recipe, accelerator, dtype)
+    state = PartialState()
+    recipe.to(state.device)
+    average, stepper = MovingAverage(recipe.averaged()), Stepper(recipe, state, dtype)
 
     def step(index: int) -> None:
         stepper(index, [(batch, 1.0)])

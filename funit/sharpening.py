@@ -23,8 +23,9 @@ from leftmod.images import read_images, to_float
 from leftmod.store import DEFAULT_STORE, AdapterStore
 from leftmod.training import Losses, Recipe, Step, fit
 from leftmod.training.model_folders import training_task
-from leftmod.training.processes import from_main, processes
+from leftmod.training.processes import from_main, leaving_no_state, processes
 from leftmod.training.schedules import trapezoid
+from leftmod.utils import rng
 from leftmod.utils.digest import digest
 from leftmod.utils.origin import origin_of
 from leftmod.utils.seeding import seeded
@@ -33,6 +34,7 @@ MAX_DISGUISES = 256
 RATE = 0.005
 
 
+@leaving_no_state()
 def sharpen(
     task: str,
     like: Pictures,
@@ -75,12 +77,12 @@ def sharpen(
             raise ValueError(f"The translator already has a task {task!r}. Pass overwrite=True.")
     if content is None and origin_of(translator) != DEFAULT_MODEL:
         raise ValueError("Pass --content: a folder of pictures of the kind that you translate.")
-    paths, others = shots_in(like), paths_in(CONTENT if content is None else content)
+    paths, others = shots_in(like), paths_in(CONTENT if content is None else content, True)
     others = others[:: -(-len(others) // MAX_DISGUISES)]
     shots, examples = (read_images(each, translator.resolution) for each in (paths, others))
 
     base = unwrap(copy.deepcopy(translator)).to(state.device).requires_grad_(False)
-    with seeded(settings.seed, device=state.device):
+    with seeded(settings.seed, device=state.device, shared=False):
         student = wrap(copy.deepcopy(base), settings.rank, task=task, include="decoder.*")
     code = class_codes(base, paths, torch.float32).mean(0, keepdim=True)
     recipe = Sharpening(base, student, code, class_codes(base, others, torch.float32), examples)
@@ -128,7 +130,7 @@ class Sharpening(Recipe):
         step.descend(lambda batch: self.losses(to_float(batch[0])), *self.optimizers)
 
     def losses(self, shots: Tensor) -> Losses:
-        chosen = torch.randint(len(self.disguises), (len(shots),), device=shots.device)
+        chosen = rng.randint(len(self.disguises), (len(shots),), device=shots.device)
         with torch.no_grad():
             disguised = self.base.translate(shots, self.disguises[chosen])
         return reconstruction_losses(self.student.translate(disguised, self.code), shots)

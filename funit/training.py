@@ -16,7 +16,7 @@ from funit.settings import FunitOptions, FunitSettings
 from leftmod.formats.folder import save_base
 from leftmod.training import fit
 from leftmod.training.model_folders import replace_model, require_no_model, training_into
-from leftmod.training.processes import processes, together
+from leftmod.training.processes import leaving_no_state, processes, together
 from leftmod.utils.origin import record_origin
 from leftmod.utils.seeding import seeded
 
@@ -24,6 +24,7 @@ SHOWN = 10
 GPU_WORKERS = 4
 
 
+@leaving_no_state()
 def train(
     data: str | Path,
     out: str | Path,

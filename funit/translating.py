@@ -118,12 +118,12 @@ def read_batches(translator: Translator, paths: list[Path]) -> Iterator[Tensor]:
     return read_chunks(paths, side, batch_size(translator, side**2))
 
 
-def paths_in(pictures: Pictures) -> list[Path]:
+def paths_in(pictures: Pictures, subfolders: bool = False) -> list[Path]:
     paths = []
     for source in _each(pictures):
         if not (path := Path(source).expanduser()).exists():
             raise FileNotFoundError(f"{path} does not exist. Pass a picture, or a folder of them.")
-        paths += find_images(path) if path.is_dir() else [path]
+        paths += find_images(path, subfolders=subfolders) if path.is_dir() else [path]
     if not paths:
         raise ValueError("No picture was given. Pass a picture, or a folder of them.")
     return paths

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from leftmod.adapters import set_adapter as set_adapter
     from leftmod.adapters import summary as summary
     from leftmod.adapters import unwrap as unwrap
+    from leftmod.adapters import use_adapter as use_adapter
     from leftmod.adapters import wrap as wrap
     from leftmod.backbones import register_backbone as register_backbone
     from leftmod.backbones.base import Backbone as Backbone
@@ -53,6 +54,7 @@ _NAMES = {
         "set_adapter",
         "summary",
         "unwrap",
+        "use_adapter",
         "wrap",
     ],
     "backbones": ["register_backbone"],

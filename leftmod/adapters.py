@@ -6,9 +6,10 @@ A model's adapters live in its layers alone, so they follow it through copies, p
 import copy
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
+from types import EllipsisType
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +17,16 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from leftmod.injection import attach, detach, freeze, switches_of, thaw
+from leftmod.injection import attach, detach, freeze, is_fused, require_unfused, switches_of, thaw
 from leftmod.modulators import Design, Modulator, Notes
-from leftmod.switch import Switch
+from leftmod.switch import Switch, compute, scopes
+from leftmod.switch.scopes import Choice, Kept, Scope
 from leftmod.targets import Patterns, Target, find_targets
-from leftmod.utils.modes import frozen
+from leftmod.utils.modes import LOCK
+from leftmod.utils.names import some_of
 from leftmod.utils.origin import forget_origin
-from leftmod.utils.watching import take_from_file
+from leftmod.utils.wrappers import bare as bare
+from leftmod.utils.wrappers import named_layers
 
 Blend = str | Mapping[str, float] | None
 Resolutions = Mapping[str, tuple[int, int]] | None
@@ -75,24 +79,29 @@ def install(
     """Put a task's finished modulators in place and activate them."""
     if not isinstance(task, str) or not task.strip():
         raise ValueError(f"A task's name must be some text, not {task!r}.")
-    switches = _switches(model)
-    if any(task in switch.tasks for switch in switches):
-        raise ValueError(
-            f"This model already has a task {task!r}. "
-            f"Choose another name, or call delete_adapter(model, {task!r}) first."
-        )
-    freeze(model)
-    newest = (next(reversed(switch.tasks.values())) for switch in switches)
-    notes.serial = 1 + max((entry.notes.serial for entry in newest), default=0)
-    for target, modulator in modulators:
-        layer, name = target.holders[0]
-        switch = switches_of(layer).get(name, Switch())
-        switch.tasks[task], modulator.notes = modulator, notes
-        for layer, name in target.holders:
-            attach(layer, name, switch)
-            if (parameter := layer._parameters.get(name)) is not None:
-                take_from_file(parameter)
-    set_adapter(model, task)
+    holders = {layer for target, _ in modulators for layer, _ in target.holders}
+    with LOCK:
+        switches = _switches(model)
+        if any(task in switch.tasks for switch in switches):
+            raise ValueError(
+                f"This model already has a task {task!r}. "
+                f"Choose another name, or call delete_adapter(model, {task!r}) first."
+            )
+        for attention in filter(is_fused, model.modules()):
+            require_unfused(attention, holders)
+        freeze(model)
+        newest = (next(reversed(switch.tasks.values())) for switch in switches)
+        notes.serial = 1 + max((entry.notes.serial for entry in newest), default=0)
+        for target, modulator in modulators:
+            layer, name = target.holders[0]
+            switch = switches_of(layer).get(name) or Switch()
+            switch.tasks[task], modulator.notes = modulator, notes
+            for scope in scopes.OPEN:  # A request that is under way goes on without this task.
+                if layer in scope.layers:
+                    scope.choices.setdefault(switch, Choice())
+            for layer, name in target.holders:
+                attach(layer, name, switch)
+        set_adapter(model, task)
 
 
 def copy_adapter(source: nn.Module, model: nn.Module, task: str) -> None:
@@ -123,14 +132,71 @@ def set_adapter(model: nn.Module, task: Blend, *, resolutions: Resolutions = Non
         >>> leftmod.set_adapter(generator, "sketches")
         >>> leftmod.set_adapter(generator, {"sketches": 0.5, "neon": 0.5})
     """
+    with LOCK:
+        _activate(_blends(model, task, resolutions))
+
+
+def _activate(blends: Mapping[Switch, Mapping[str, float]]) -> None:
+    scopes.note_change(blends)
+    for switch, blend in blends.items():
+        switch.activate(blend)
+
+
+def _blends(
+    model: nn.Module, task: Blend, resolutions: Resolutions
+) -> dict[Switch, dict[str, float]]:
+    """Check a task or a blend, and return each switch's part of it."""
     blend, switches = as_weights(task), _switches(model)
     for name, weight in blend.items():
         _require(model, switches, name)
         if not math.isfinite(weight):
             raise ValueError(f"The weight of {name!r} must be a finite number, not {weight}.")
     barred = _out_of_range(model, blend, resolutions) if resolutions else set()
-    for switch in switches:
-        switch.activate({t: weight for t, weight in blend.items() if (switch, t) not in barred})
+    return {each: {t: w for t, w in blend.items() if (each, t) not in barred} for each in switches}
+
+
+@contextmanager
+def use_adapter(
+    model: nn.Module, task: Blend, *, resolutions: Resolutions = None
+) -> Iterator[None]:
+    """Run a task, a blend or the base inside a `with` block, in this thread or asyncio task alone.
+
+    Any number of them can share a model, with no lock. What is active does not change, and
+    `set_adapter` does not reach into the block. Unless the task is being trained, each adapted
+    weight is computed once and kept until the block ends, so do not write through `.data` in it.
+
+    Args:
+        model: A model that has adapters.
+        task: A task's name, a mapping from names to weights, or None for the base.
+        resolutions: As in `set_adapter`.
+
+    Raises:
+        ValueError: A task is unknown, a weight is not finite, or a range holds no layer.
+
+    Examples:
+        >>> with leftmod.use_adapter(generator, "neon"), torch.no_grad():
+        ...     images = generator(torch.randn(2, generator.z_dim))
+    """
+    with scope_for(model, task, resolutions) as scope, scope.entered():
+        yield
+
+
+def scope_for(
+    model: nn.Module, task: Blend | EllipsisType, resolutions: Resolutions = None
+) -> Scope:
+    """Open a scope for a task, or for `...`, one that holds on to what applies now."""
+    with LOCK:
+        if task is ...:
+            choices = {switch: switch.choice() for switch in _switches(model)}
+        elif isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+            raise ValueError("DataParallel runs in threads of its own. Call set_adapter for it.")
+        else:
+            blends = _blends(model, task, resolutions)
+            choices = {switch: switch.choose(blend) for switch, blend in blends.items()}
+        for switch, choice in choices.items():
+            if choice is not scopes.scoped(switch):
+                choice.kept = Kept()
+        return Scope(model, choices)
 
 
 def as_weights(task: Blend) -> dict[str, float]:
@@ -162,6 +228,8 @@ def _out_of_range(
 def disable_adapter(model: nn.Module) -> Iterator[None]:
     """Run the base inside a `with` block, and then go back to what was active.
 
+    Like `set_adapter`, it acts on every thread. `use_adapter(model, None)` acts on one.
+
     Args:
         model: A model that has adapters.
 
@@ -169,31 +237,17 @@ def disable_adapter(model: nn.Module) -> Iterator[None]:
         >>> with leftmod.disable_adapter(generator):
         ...     images = leftmod.generate(generator, [0])
     """
-    with activating(model, None):
-        yield
-
-
-@contextmanager
-def activating(model: nn.Module, task: Blend, resolutions: Resolutions = None) -> Iterator[None]:
-    """Run a task or a blend inside the block, and then what was active before."""
-    blends = {switch: switch.blend for switch in _switches(model)}
-    set_adapter(model, task, resolutions=resolutions)
+    with LOCK:
+        shared = [switch for switch in _switches(model) if not scopes.scoped(switch)]
+        blends = {switch: switch.blend for switch in shared}
+        _activate({switch: {} for switch in shared})
+        scope = Scope(model, {s: Choice() for s in _switches(model) if s not in blends})
     try:
-        yield
+        with scope, scope.entered():
+            yield
     finally:
-        for switch in _switches(model):
-            switch.activate(blends.get(switch, {}))
-
-
-@contextmanager
-def not_training(model: nn.Module) -> Iterator[None]:
-    """Let a GPU reuse the weights of a trainable task too, inside the block."""
-    with ExitStack() as stack:
-        for switch in _switches(model):
-            if any(p.requires_grad and not p.is_cpu for p in switch.parameters()):
-                switch.forget()
-                stack.enter_context(frozen(switch))
-        yield
+        with LOCK:
+            _activate(blends)
 
 
 def list_adapters(model: nn.Module) -> list[str]:
@@ -223,17 +277,24 @@ def delete_adapter(model: nn.Module, task: str) -> None:
         task: The name of the task.
 
     Raises:
-        ValueError: The model has no such task.
+        ValueError: The model has no such task, or a request is using it.
 
     Examples:
         >>> leftmod.delete_adapter(generator, "neon")
     """
-    _require(model, _switches(model), task)
-    for _, layer, name, switch in list(adapted_tensors(model)):
-        switch.tasks.pop(task, None)
-        switch.activate(switch.blend)
-        if not switch.tasks:
-            detach(layer, name)
+    with LOCK:
+        _require(model, switches := _switches(model), task)
+        chosen = (scope.choices.get(each) for scope in scopes.OPEN for each in switches)
+        if any(choice and task in choice.blend for choice in chosen):
+            raise ValueError(
+                f"{task!r} is in use by use_adapter or generate. Delete it afterwards."
+            )
+        scopes.note_change(switches)
+        for _, layer, name, switch in list(adapted_tensors(model)):
+            switch.tasks.pop(task, None)
+            switch.activate(switch.blend)
+            if not switch.tasks:
+                detach(layer, name)
 
 
 def unwrap[Model: nn.Module](model: Model) -> Model:
@@ -310,19 +371,6 @@ def summary(model: nn.Module) -> str:
     )
 
 
-def bare(model: nn.Module) -> nn.Module:
-    """Look through torch's parallel and compiled wrappers, whose names are not the model's."""
-    if not isinstance(model, nn.Module):
-        raise ValueError(
-            f"A {type(model).__name__} is not a torch module. Of a diffusers pipeline, pass "
-            "`pipeline.unet`. To open a file or a repo, call leftmod.load_generator."
-        )
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return bare(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else bare(inner)
-
-
 def adapted_part(model: nn.Module) -> nn.Module:
     """Return the module that takes adapters. A model can name a child, as `adapted_part`."""
     model = bare(model)
@@ -331,7 +379,7 @@ def adapted_part(model: nn.Module) -> nn.Module:
 
 def adapted_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Switch]]:
     """Yield the key, the layer, the attribute's name and the switch of each adapted tensor."""
-    for path, layer in adapted_part(model).named_modules():
+    for path, layer in named_layers(adapted_part(model), with_peft=True):
         for name, switch in switches_of(layer).items():
             yield f"{path}.{name}".removeprefix("."), layer, name, switch
 
@@ -358,7 +406,7 @@ def _switches(model: nn.Module) -> list[Switch]:
 
 
 def _active(model: nn.Module) -> set[str]:
-    return {task for switch in _switches(model) for task in switch.blend}
+    return {task for switch in _switches(model) for task in switch.choice().blend}
 
 
 def _require(model: nn.Module, switches: list[Switch], task: str) -> None:
@@ -367,7 +415,7 @@ def _require(model: nn.Module, switches: list[Switch], task: str) -> None:
 
 
 def _tasks(model: nn.Module) -> str:
-    names = ", ".join(map(repr, list_adapters(model)))
+    names = some_of([*map(repr, list_adapters(model))])
     return f"Its tasks are {names}." if names else "It has none: call wrap or load_adapter first."
 
 
@@ -390,10 +438,11 @@ def merge[Model: nn.Module](model: Model) -> Model:
         >>> plain = leftmod.merge(generator)
     """
     merged = copy.deepcopy(model)
-    active = [entry for entry in adapted_tensors(merged) if entry[3].active]
+    pairs = zip(adapted_tensors(merged), adapted_tensors(model), strict=True)
+    active = [(*entry, own[3].choice()) for entry, own in pairs if own[3].choice().modulators]
     unwrap(merged)
     baked: dict[Switch, Tensor] = {}  # Tied weights stay tied.
-    for key, layer, name, switch in active:
+    for key, layer, name, switch, choice in active:
         _remove_normalisation(layer, name)
         base = getattr(layer, name)
         if base.is_meta:
@@ -402,7 +451,7 @@ def merge[Model: nn.Module](model: Model) -> Model:
             raise ValueError(f"A hook recomputes {key}, which would undo the merge. Remove it.")
         if switch not in baked:
             with torch.no_grad():
-                value = switch(base)
+                value = compute(base, choice)
             is_parameter = isinstance(base, nn.Parameter)
             baked[switch] = nn.Parameter(value, base.requires_grad) if is_parameter else value
         setattr(layer, name, baked[switch])

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import mmap
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,10 +14,11 @@ from pathlib import Path
 import numpy as np
 import pi_heif
 import torch
-from PIL import Image, ImageCms, ImageOps
-from PIL.JpegImagePlugin import JpegImageFile
+from PIL import Image, ImageCms, ImageFile, ImageOps
 from torch import Tensor
 
+from leftmod.utils.endings import stops_short
+from leftmod.utils.files import raise_if_out_of_memory
 from leftmod.utils.limits import MAX_HELD_BYTES, MAX_PICTURES, MAX_PIXELS
 
 logger = logging.getLogger("leftmod")
@@ -196,22 +196,19 @@ def _upright(image: Image.Image, side: int) -> Image.Image:
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with _open(path) as image:
-            if (
-                isinstance(image, JpegImageFile)
-                and image.fp
-                and _stops_short(path, image.fp.tell())
-            ):
+            if stops_short(path, image):
                 raise OSError("its end is missing")
             yield image
     except Image.DecompressionBombError as error:
         raise ValueError(f"{path} has too many pixels ({error}). Shrink it.") from error
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
+        raise_if_out_of_memory(error)
         raise ValueError(
             f"Cannot read the image {path} ({error}). Save it again as PNG or JPEG, or remove it."
         ) from error
 
 
-def _open(path: Path) -> Image.Image:
+def _open(path: Path) -> ImageFile.ImageFile:
     """Read the header under our limit. Pillow's own is global, and is below a phone's photos."""
     with _opening:
         usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
@@ -223,12 +220,6 @@ def _open(path: Path) -> Image.Image:
         image.close()
         raise Image.DecompressionBombError(f"the limit is {MAX_PIXELS:,}")
     return image
-
-
-def _stops_short(path: Path, scan: int) -> bool:
-    """A stopped download leaves zeros and no end mark after `scan`, and decodes in silence."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content[-64:] == bytes(64) and content.find(b"\xff\xd9", scan) < 0
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

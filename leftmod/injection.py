@@ -2,17 +2,28 @@
 
 The subclass turns `weight` into a property. So the layer's own `forward` runs unchanged, a parent
 that reads `layer.weight` sees the adapter too, and the base keeps its state dict keys.
+
+`layer.weight` is the value that the layer computes with, and under a task it is read-only. The
+stored parameter is in `parameters()` and `state_dict()`.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
+import leftmod
 from leftmod.modulators import Modulator
 from leftmod.switch import Switch
+from leftmod.utils import private
+from leftmod.utils.read_only import REFUSAL
+from leftmod.utils.wrappers import is_peft
 
+# These shard, move and offload parameters, and read `layer.weight` only to put it back.
+_STORAGE_MANAGERS = ("torch.distributed.fsdp.", "accelerate.")
 SUFFIX = "_left"  # The switch of `weight` is the submodule `weight_left`.
 _WAS_TRAINABLE = "_left_was_trainable"
 # Buffers that a forward pass in training mode updates: those of batch and instance norm, of
@@ -41,6 +52,15 @@ class Injected(nn.Module):
             self.plain_class.__setstate__(self, state)
         self._modules.update(switches)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Refuse a new weight under a task. Made from the adapted one, it would apply it twice."""
+        switch, stored = switches_of(self).get(name), self._parameters.get(name, param)
+        if switch and param is not stored and switch.choice().modulators:
+            caller = _caller()
+            if not (caller.startswith(_STORAGE_MANAGERS) or caller.endswith("_from_state_dict")):
+                raise RuntimeError(REFUSAL)
+        super().register_parameter(name, param)
+
 
 def switches_of(layer: nn.Module) -> dict[str, Switch]:
     """Return a layer's own switches, by the name of the tensor that each one serves."""
@@ -57,7 +77,7 @@ def base_tensor(layer: nn.Module, name: str) -> Tensor:
         return descriptor.__get__(layer)  # A parametrization.
     if name in layer.__dict__:
         return layer.__dict__[name]  # Set by a hook, as old-style spectral and weight norm do.
-    return layer._parameters[name] if name in layer._parameters else layer._buffers[name]  # type: ignore[return-value]
+    return nn.Module.__getattr__(layer, name)  # type: ignore[return-value]
 
 
 def plain_class(layer: nn.Module) -> type[nn.Module]:
@@ -76,12 +96,6 @@ def detach(layer: nn.Module, name: str) -> None:
     _inject(layer, _injected(layer) - {name})
 
 
-def pin_to_eval(layer: nn.Module, pinned: bool) -> None:
-    """Make a layer act as in eval mode whatever `train` is told, or let it go again."""
-    names = _injected(layer)
-    _inject(layer, names | {"training"} if pinned else names - {"training"})
-
-
 def _injected(layer: nn.Module) -> frozenset[str]:
     return layer.injected if isinstance(layer, Injected) else frozenset()
 
@@ -93,17 +107,27 @@ def _inject(layer: nn.Module, names: frozenset[str]) -> None:
 
 @cache
 def _subclass(plain: type, names: frozenset[str]) -> type[nn.Module]:
-    members = {name: _property(plain, name) for name in names}
-    return type(
-        plain.__name__, (Injected, plain), {"plain_class": plain, "injected": names, **members}
-    )
+    members = {name: _OVERRIDES.get(name) or _property(plain, name) for name in names}
+    members |= {"plain_class": plain, "injected": names, "__module__": plain.__module__}
+    return type(plain.__name__, (Injected, plain), members)
+
+
+def _caller() -> str:
+    """Name the module and the function that get or set a layer's attribute."""
+    frame: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+    while frame.f_code.co_name == "__setattr__":
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
 
 
 def _property(plain: type[nn.Module], name: str) -> property:
     def read(layer: Any) -> Tensor | bool:
         if name == "training":
             return False
-        return layer._modules[name + SUFFIX].forward(base_tensor(layer, name))
+        base = base_tensor(layer, name)
+        if not torch.compiler.is_dynamo_compiling() and _caller().startswith(_STORAGE_MANAGERS):
+            return base
+        return layer._modules[name + SUFFIX].forward(base, private.is_sharded(layer))
 
     def write(layer: nn.Module, value: Any) -> None:
         if isinstance(descriptor := getattr(plain, name, None), property):
@@ -112,6 +136,40 @@ def _property(plain: type[nn.Module], name: str) -> property:
             layer.__dict__[name] = value
 
     return property(read, write)
+
+
+def _save_pretrained(model: Any, *arguments: Any, **options: Any) -> Any:
+    """Save the model with its active task baked in, since `from_pretrained` would drop factors."""
+    if options.get("state_dict") is not None:
+        raise ValueError("A state dict would save the base alone. Leave it out, or merge first.")
+    return leftmod.merge(model).save_pretrained(*arguments, **options)
+
+
+def _fuse_projections(attention: Any, *arguments: Any, **options: Any) -> Any:
+    require_unfused(attention, filter(switches_of, attention.children()))
+    return attention.plain_class.fuse_projections(attention, *arguments, **options)
+
+
+def require_unfused(attention: nn.Module, adapted: Iterable[nn.Module]) -> None:
+    """diffusers' fused attention computes with a copy of its projections, which has no switch."""
+    if not set(attention.children()).isdisjoint(adapted):
+        raise ValueError(
+            "Fused attention bypasses the adapters of its projections. Leave it unfused, "
+            "or call fuse_qkv_projections on leftmod.merge(model)."
+        )
+
+
+def is_fused(module: Any) -> bool:
+    # The older attention keeps its flag when it is unfused, and only changes its processor.
+    return vars(module).get("fused_projections", False) and (
+        hasattr(module, "unfuse_projections") or "Fused" in type(module.processor).__name__
+    )
+
+
+_OVERRIDES: dict[str, Any] = {
+    "save_pretrained": _save_pretrained,
+    "fuse_projections": _fuse_projections,
+}
 
 
 def _rebuild(build: Callable[..., nn.Module], arguments: Any, names: frozenset[str]) -> nn.Module:
@@ -129,8 +187,11 @@ def freeze(model: nn.Module) -> None:
     for module in modules:
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False).grad = None
-        if any(name in _STATISTICS for name, _ in module.named_buffers(recurse=False)):
-            pin_to_eval(module, True)
+        names = {n for n in _OVERRIDES if hasattr(type(module), n) and not is_peft(module)}
+        if not _STATISTICS.isdisjoint(n for n, each in module._buffers.items() if each is not None):
+            names.add("training")  # It acts as in eval mode, whatever `train` is told.
+        if names:
+            _inject(module, _injected(module) | names)
 
 
 def thaw(model: nn.Module) -> None:
@@ -139,4 +200,5 @@ def thaw(model: nn.Module) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             if name in trainable:
                 parameter.requires_grad_(True)
-        pin_to_eval(module, False)
+        if isinstance(module, Injected):
+            _inject(module, module.injected - {"training", *_OVERRIDES})

@@ -4,7 +4,6 @@ import html
 import os
 import re
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from leftmod.adapters import activating, list_adapters
+from leftmod.adapters import list_adapters, use_adapter
 from leftmod.backbones import backbone_of
 from leftmod.images import to_picture
 from leftmod.inference.sampling import generate
@@ -170,10 +169,10 @@ def _follow(events: list[Any], draw: Callable[..., Any], inputs: list[Any], outp
 
 
 class _Studio:
-    """The active task belongs to the model, so its visitors take turns."""
+    """What the page's events do. Its visitors share the generator."""
 
     def __init__(self, generator: nn.Module) -> None:
-        self.generator, self.turn = generator, threading.Lock()
+        self.generator = generator
 
     def sample(self, seed: int | None, *blend: Any) -> list[Image.Image]:
         with self._blending(blend):
@@ -199,5 +198,5 @@ class _Studio:
         for task, weight in zip(blend[::2], blend[1::2], strict=True):
             if task and weight:
                 weights[task] = weights.get(task, 0) + weight
-        with self.turn, explained(), activating(self.generator, weights):
+        with explained(), use_adapter(self.generator, weights):
             yield

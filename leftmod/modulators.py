@@ -15,7 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.utils import rng
 from leftmod.utils.limits import MAX_RANK
+from leftmod.utils.seeding import seeded
+from leftmod.utils.wrappers import whole
 
 ADDITIVE = (".b_add", ".a_out", ".a2_in")  # The name endings of the factors that scale a sum.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -100,12 +103,12 @@ class Modulator(nn.Module):
     @classmethod
     @cache
     def shapes(cls, layout: Layout, design: Design) -> dict[str, torch.Size]:
-        with torch.random.fork_rng([]):
+        with seeded(0, shared=False):
             return {name: factor.shape for name, factor in cls.start(layout, design).items()}
 
     def factors(self) -> dict[str, Tensor]:
         """Return copies of the factors, as they stand in the paper's formulas."""
-        return {name: p.detach() * self._unit_of(name) for name, p in self.named_parameters()}
+        return {n: whole(p.detach()) * self._unit_of(n) for n, p in self.named_parameters()}
 
     @torch.no_grad()
     def load_factors(self, factors: Mapping[str, Tensor]) -> None:
@@ -186,7 +189,7 @@ class KernelModulator(Modulator):
     def start(layout: Layout, design: Design) -> dict[str, Tensor]:
         rank, positions = design.rank, layout.positions or 1
         m_out = _ones_first(_random(layout.outputs, rank))
-        m_inst = torch.randn(rank, rank, positions) / 2
+        m_inst = rng.randn(rank, rank, positions) / 2
         m_inst[0], m_inst[:, 0] = 0, 1  # Slice 0 is all ones. The rest lie around one, alive.
         m_in = _ones_first(torch.zeros(layout.inputs, rank))
         m_in /= ACTIVATIONS[design.activation](torch.ones(layout.inputs, 1))
@@ -219,13 +222,13 @@ def unit_of(weight: Tensor) -> float:
     if weight.is_meta:  # Offloaded: assume the usual initialisation.
         size = math.sqrt(len(weight) / weight.numel())
     else:
-        size = float(weight.detach().float().norm()) / math.sqrt(weight.numel())
+        size = float(whole(weight.detach()).float().norm()) / math.sqrt(weight.numel())
     return 2.0 ** round(math.log2(size)) if 0 < size < math.inf else 2.0**-6
 
 
 def _random(rows: int, rank: int) -> Tensor:
     """Random columns of equal length, whose rows have a mean squared norm of one."""
-    return F.normalize(torch.randn(rows, rank), dim=0) * math.sqrt(rows / rank)
+    return F.normalize(rng.randn(rows, rank), dim=0) * math.sqrt(rows / rank)
 
 
 def _ones_first(columns: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from leftmod.modulators import (
     unit_of,
 )
 from leftmod.utils.modes import evaluating
+from leftmod.utils.wrappers import named_layers
 
 Patterns = str | Iterable[str] | None
 
@@ -65,48 +66,58 @@ class Target:
             else:
                 values = {n: torch.empty(s) for n, s in kind.shapes(layout, design).items()}
             modulator = kind(layout, design, torch.tensor(self.unit), values).requires_grad_()
-            modulator.to(self.device, torch.promote_types(self.weight.dtype, torch.float32))
+            double = self.weight.dtype == torch.float64
+            modulator.to(self.device, torch.float64 if double else torch.float32)
             if factors is not None:
                 modulator.load_factors(factors)
         return modulator
 
 
 def find_targets(
-    model: nn.Module, include: Patterns = None, exclude: Patterns = None
+    model: nn.Module, include: Patterns = None, exclude: Patterns = None, with_peft: bool = False
 ) -> list[Target]:
     """Return the weights, and linear layers' biases, whose layers' names the patterns admit."""
     found: dict[Tensor, Target] = {}
-    for path, layer in model.named_modules():
+    for path, layer in named_layers(model, with_peft):
         for name, tensor, target in _tensors_of(path, layer):
             target = found.setdefault(tensor, target)
             target.holders.append((layer, name))
             target.layer_names.append(path)
     if not found:
         raise ValueError(f"{type(model).__name__} has no conv or linear layer to adapt.")
-    wanted = ["*"] if include is None else _listed(include)
-    unwanted = _listed(exclude or ())
+    names = [name for name, _ in named_layers(model)]
+    layers = list(dict.fromkeys(name for each in found.values() for name in each.layer_names))
+    wanted = None if include is None else _matching(include, layers, layers)
+    unwanted = _matching(exclude or (), names, layers)  # A norm may be named, needlessly.
     targets = [
         target
         for target in found.values()
-        if _matches(target.layer_names, wanted) and not _matches(target.layer_names, unwanted)
+        if (wanted is None or wanted.intersection(target.layer_names))
+        and unwanted.isdisjoint(target.layer_names)
     ]
     if not targets:
-        names = list(dict.fromkeys(target.layer_names[0] for target in found.values()))
-        raise ValueError(
-            f"No layer matches include={wanted} and exclude={unwanted}. The patterns are globs on "
-            f"whole module names, such as {', '.join(map(repr, names[:: -(-len(names) // 4)]))}."
-        )
+        raise ValueError(f"No layer matches include={include!r} and exclude={exclude!r}.")
     return targets
 
 
-def _listed(patterns: str | Iterable[str]) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)
+def _matching(patterns: str | Iterable[str], names: list[str], examples: list[str]) -> set[str]:
+    """Return the names of the modules that match, and of those inside them.
 
-
-def _matches(names: list[str], patterns: list[str]) -> bool:
-    """A pattern that names a module takes in the layers inside it."""
-    globs = [glob for pattern in patterns for glob in (pattern, f"{pattern}.*")]
-    return any(fnmatchcase(name, glob) for name in names for glob in globs)
+    A pattern is a glob on whole names. If it matches none, it may match their ends, as in PEFT.
+    """
+    found = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        for glob in (pattern, f"*.{pattern}"):
+            if own := {n for n in names if fnmatchcase(n, glob) or fnmatchcase(n, f"{glob}.*")}:
+                break
+        else:
+            shown = ", ".join(map(repr, examples[:: -(-len(examples) // 4)]))
+            raise ValueError(
+                f"No layer matches {pattern!r}. The patterns are globs on module names, or on "
+                f"their ends, and the names are such as {shown}."
+            )
+        found |= own
+    return found
 
 
 def _tensors_of(path: str, layer: nn.Module) -> Iterator[tuple[str, Tensor, Target]]:

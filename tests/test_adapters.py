@@ -9,7 +9,6 @@ from torch._dynamo.testing import CompileCounter
 import leftmod
 from tests.helpers import (
     assert_same,
-    on_two_processes,
     snapshot,
     tiny_generator,
     train_briefly,
@@ -39,7 +38,9 @@ def test_only_the_active_tasks_factors_are_trainable(generator, z):
     with_tasks(generator, z, "a", "b")
     factors = leftmod.adapter_state_dict(generator, "b")
     assert sum(p.numel() for p in trainable(generator)) == sum(map(torch.numel, factors.values()))
-    added = [key for key in set(generator.state_dict()) - keys if not key.endswith(".unit")]
+    added = [
+        key for key in set(generator.state_dict()) - keys if not key.endswith(("unit", "state"))
+    ]
     assert len(added) == len(factors)
     assert keys < set(generator.state_dict())
 
@@ -228,10 +229,6 @@ def test_adapters_work_under_offload(offload_first):
     for task, output in outputs.items():
         leftmod.set_adapter(offloaded, task)
         torch.testing.assert_close(offloaded(x), output)
-
-
-def test_under_ddp_ranks_agree_and_a_switched_task_is_refused():
-    on_two_processes("switch_task_under_ddp")
 
 
 def test_an_offloaded_base_is_told_from_another():

@@ -1,18 +1,18 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import funit
 import leftmod
 from funit.builtin import CONTENT
-from leftmod.adapters import not_training
 from leftmod.settings import DEFAULT_STEPS
 from tests.helpers import learned, tiny_generator, tiny_pipeline, tiny_swin
 from tests.test_any_generator import dcgan
-from tests.test_reuse import CHANGES, adapted
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -132,13 +132,11 @@ def test_funit_trains_under_torchrun_on_every_gpu(classes):
     assert (funit.load("model")(a, b) - b).abs().mean() < (a - b).abs().mean() / 2
 
 
-@pytest.mark.parametrize("name", sorted(CHANGES.keys() - {"numpy"}))
-@torch.no_grad()
-def test_a_write_is_seen_on_the_gpu(name):
-    model = adapted().cuda()
-    with not_training(model):
-        before = model[0].weight
-        assert model[0].weight.const_data_ptr() == before.const_data_ptr()
-    CHANGES[name](model)
-    with not_training(model):
-        assert not model[0].weight.equal(before)
+def test_a_recomputation_in_the_devices_thread_keeps_its_task():
+    model, z = learned(learned(tiny_generator(), "a"), "b").cuda(), torch.randn(2, 8).cuda()
+    gradients = []
+    for run in (model, partial(checkpoint, model, use_reentrant=False)):
+        with leftmod.use_adapter(model, "a"):
+            loss = run(z.requires_grad_()).square().mean()
+        gradients += torch.autograd.grad(loss, z)
+    assert_close(*gradients, rtol=1e-3, atol=1e-4)

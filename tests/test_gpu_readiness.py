@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import PartialState
 from torch.amp import GradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -34,7 +34,7 @@ class NoWaiting(TorchDispatchMode):
 
 def step_without_waiting(recipe, batch):
     average, scaler = MovingAverage(recipe.averaged()), GradScaler(enabled=False)
-    step = Step(0, [(batch, 1.0)], Accelerator(cpu=True), torch.float32, scaler)
+    step = Step(0, [(batch, 1.0)], PartialState(cpu=True), torch.float32, scaler)
     with NoWaiting():  # The first step runs every regulariser.
         recipe.step(step)
         average.update(recipe.half_life(1))

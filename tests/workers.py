@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import funit
 import leftmod
 from leftmod.training.processes import processes
-from tests.helpers import assert_same, train_briefly, write_classes
+from tests.helpers import assert_same, learned, train_briefly, trainable, write_classes
 from tests.toy import interrupted_at, run_toy
 
 # The batch does not split evenly, and the crops are random.
@@ -27,8 +29,40 @@ def assert_ranks_agree(tensors):
     assert_same(*gathered)
 
 
-def switch_task_under_ddp():
+def train_in_parallel(folder):
     processes()
+    switch_task_under_ddp()
+    train_under_fsdp(Path(folder))
+
+
+def train_under_fsdp(folder):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Conv1d(3, 4, 3), nn.Tanh(), nn.Linear(4, 5))
+
+    plain, sharded = (learned(learned(build(), "idle"), "a") for _ in range(2))
+    x, mesh = torch.randn(4, 3, 6), init_device_mesh("cpu", (2,))
+    for part in (sharded[0], sharded[2], sharded):
+        fully_shard(part, mesh=mesh)
+    for model, batch in ((plain, x), (sharded, x.chunk(2)[distributed.get_rank()])):
+        optimizer = torch.optim.SGD(trainable(model), 0.1)
+        for _ in range(3):
+            model(batch).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(*map(leftmod.adapter_state_dict, (sharded, plain)))
+    leftmod.save_adapter(sharded, folder / "a")
+    distributed.barrier()
+    torch.testing.assert_close(leftmod.load_adapter(build(), folder / "a")(x), plain(x))
+    for task in ("idle", None, "a"):
+        with torch.no_grad(), leftmod.use_adapter(sharded, task), leftmod.use_adapter(plain, task):
+            torch.testing.assert_close([sharded(x), sharded(x)], [plain(x)] * 2)
+    leftmod.set_adapter(sharded, "idle")
+    with pytest.raises(RuntimeError, match="before sharding"):
+        sharded(x)
+
+
+def switch_task_under_ddp():
     model = nn.Linear(3, 3)
     model.weight.data *= 1 + 9 * distributed.get_rank()  # Bases differ until DDP is built.
     leftmod.wrap(leftmod.wrap(model, task="a"), task="b")
@@ -40,6 +74,12 @@ def switch_task_under_ddp():
         optimizer.step()
     assert_ranks_agree(leftmod.adapter_state_dict(parallel))
     leftmod.set_adapter(parallel, "a")
+    with pytest.raises(RuntimeError, match="Build DistributedDataParallel again"):
+        train_briefly(parallel, x)
+    compiled = torch.compile(nn.Sequential(model), backend="eager")
+    parallel = nn.parallel.DistributedDataParallel(compiled)
+    train_briefly(parallel, x)
+    leftmod.set_adapter(parallel, "b")
     with pytest.raises(RuntimeError, match="Build DistributedDataParallel again"):
         train_briefly(parallel, x)
 

@@ -15,6 +15,7 @@ from leftmod.utils.files import replacing
 LIKE_HELP = (
     f"A folder of the class's pictures, one picture, or a built-in look: {', '.join(LOOKS)}."
 )
+AVATARS_ONLY = "The built-in translator draws only cartoon avatars. For photos, pass a --model."
 images_argument = click.argument("images", nargs=-1, type=common.PATH)
 size_option = click.option("--size", type=int, help="Of the shorter side. [default: the model's]")
 
@@ -64,6 +65,8 @@ def translate(
     paths, shots = paths_in(images or CONTENT), shots_in(like)
     if len(shots) == 1 and shots[0].parent in {path.parent for path in paths[1:]}:
         click.echo(f"{shots[0]} is the only shot. For more, pass --like their folder.", err=True)
+    if images and not (model or task):
+        click.echo(AVATARS_ONLY, err=True)
     targets = _targets(paths, out)
     if inputs := {*map(Path.resolve, paths + shots)}.intersection(map(Path.resolve, targets)):
         raise ValueError(f"A result would replace the input {min(inputs)}. Choose another --out.")
@@ -127,6 +130,8 @@ def interpolate(
     if len(like) != 2:
         raise ValueError("Pass --like twice: the class to start from, and the one to end on.")
     common.require_picture(out, overwrite)
+    if images and not model:
+        click.echo(AVATARS_ONLY, err=True)
 
     from leftmod.grids import stacked
 

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from funit.networks.layers import Conv, channels_last, padded
 from leftmod.models.config import Depth, Size
+from leftmod.utils.devices import poolable
 
 MAX_WIDTH = 1024
 SLOPE = 0.2
@@ -56,7 +57,7 @@ class Discriminator(nn.Module):
         x = self.stem(channels_last(images))
         for index, block in enumerate(self.blocks):
             if index and index % 2 == 0:
-                x = F.avg_pool2d(padded(x, (1, 1, 1, 1)), 3, stride=2)
+                x = F.avg_pool2d(poolable(padded(x, (1, 1, 1, 1))), 3, stride=2)
             x = block(x)
         features = F.leaky_relu(x, SLOPE).float()
         logits = (features * self.heads.weight[labels, :, None, None]).sum(1)

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from leftmod.models.ops.convolution import conv3x3
 from leftmod.models.stylegan2.resample import channels_last as channels_last
+from leftmod.utils import rng
 
 
 def padded(x: Tensor, sides: tuple[int, int, int, int], mode: str = "reflect") -> Tensor:
@@ -31,7 +32,7 @@ class Conv(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs, kernel, kernel))
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
-        nn.init.kaiming_normal_(self.weight)
+        rng.kaiming_normal_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = (weight := self.weight).shape[3]

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from funit.networks.layers import Conv, UpConv, channels_last, normalised, padded
 from leftmod.models.config import Depth, Size
+from leftmod.utils import rng
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class Translator(nn.Module):
 
 def _dense(inputs: int, outputs: int) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
-    nn.init.kaiming_normal_(layer.weight)
+    rng.kaiming_normal_(layer.weight)
     nn.init.zeros_(layer.bias)
     return layer
 

@@ -13,6 +13,7 @@ from leftmod.builtin import BASES, DEFAULT_BASE, NAMED
 from leftmod.settings import RunSettings, takes_several
 from leftmod.store import DEFAULT_STORE
 from leftmod.utils.extras import MissingExtraError
+from leftmod.utils.memory import keep_freed_memory
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 PATH = click.Path(path_type=Path)
@@ -39,10 +40,14 @@ class Command(click.Command):
         super().__init__(name, context_settings={"show_default": True}, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
+        keep_freed_memory()
         try:
             return super().invoke(ctx)
         except (ValueError, OSError, FloatingPointError, MissingExtraError) as error:
             raise click.ClickException(str(error)) from error
+        except MemoryError as error:
+            advice = "Out of memory. Close other programs, or pass smaller or fewer pictures."
+            raise click.ClickException(advice) from error
 
 
 def options_from(settings: type[RunSettings]) -> list[click.Parameter]:

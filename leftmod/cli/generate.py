@@ -8,6 +8,7 @@ import click
 
 from leftmod.cli import common, tasks
 from leftmod.store import AdapterStore
+from leftmod.utils.files import replacing
 
 
 @click.command(cls=common.Command)
@@ -54,6 +55,6 @@ def generate(
     for path, image in zip(
         paths, tqdm(images, total=count, unit="image", disable=None), strict=True
     ):
-        out.mkdir(parents=True, exist_ok=True)
-        to_picture(image).save(path)
+        with replacing(path) as scratch:
+            to_picture(image).save(scratch)
     common.report(as_json, {"images": paths}, f"Wrote {count} image(s) to {out}")

@@ -17,7 +17,7 @@ from leftmod.formats.weights import NoDiscriminatorError, Weights
 from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.utils.digest import digest
 from leftmod.utils.files import DamagedError, write_atomically
-from leftmod.utils.limits import MAX_CHECKPOINT_BYTES, require_at_most
+from leftmod.utils.limits import MAX_CHECKPOINT_BYTES, LimitError, require_at_most
 
 FORMAT = 1
 CONFIG_NAME = "config.json"
@@ -65,6 +65,10 @@ def read_network[Network: nn.Module](source: Source, part: str, kind: type[Netwo
         config_type(**dict(entries or {}))  # The decoder would pass over unknown names.
         config = msgspec.convert(entries, config_type)
     except (ValueError, TypeError) as error:
+        if isinstance(error, msgspec.ValidationError) and " <= " in str(error):
+            raise LimitError(
+                f"{source.path / CONFIG_NAME} is past a limit ({error}). Pass a smaller network."
+            ) from error
         raise DamagedError(
             f"{source.path / CONFIG_NAME} is damaged ({error!r}). Copy the base again."
         ) from error

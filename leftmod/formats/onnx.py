@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,13 +28,14 @@ def write_onnx(generator: nn.Module, path: Path) -> None:
     if graph.view.classes:
         inputs["labels"] = torch.zeros(3, dtype=torch.long)
     with warnings.catch_warnings(action="ignore"):  # The exporter warns of its own internals.
-        torch.onnx.export(
+        program: Any = torch.onnx.export(
             graph,
             tuple(inputs.values()),
-            path,
             input_names=list(inputs),
             output_names=["images"],
             dynamic_shapes=[{0: "batch"} for _ in inputs],
-            external_data=False,
             verbose=False,
         )
+    for node in program.model.graph.all_nodes():  # Their stack traces name this machine's folders.
+        node.metadata_props.clear()
+    program.save(path, external_data=False)

@@ -1,5 +1,6 @@
 """Folders of diffusers' unconditional pipelines. Only diffusers' own classes are ever built."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,13 @@ def from_pipeline(pipeline: Any) -> Diffusion:
             f"A {type(pipeline).__name__} is neither a torch module nor an unconditional pipeline. "
             "For a text-to-image one, call leftmod.wrap(pipeline.unet) in your own loop."
         )
-    return Diffusion(pipeline.unet, pipeline.scheduler, getattr(pipeline, "vqvae", None))
+    autoencoder: Any = getattr(pipeline, "vqvae", None)
+    config = getattr(autoencoder, "config", {})
+    unsaid = "_name_or_path" in config and "scaling_factor" in config.get("_use_default_values", ())
+    if unsaid and type(autoencoder).__name__ == "VQModel":  # See `read_autoencoder`.
+        autoencoder = copy.copy(autoencoder)
+        autoencoder.register_to_config(scaling_factor=1.0)
+    return Diffusion(pipeline.unet, pipeline.scheduler, autoencoder)
 
 
 def read_autoencoder(source: Source) -> Any:

@@ -82,6 +82,11 @@ def read_generator(source: Source) -> Generator:
     rescale_mapping(weights, source)
     # An exported latent is padded to the size of a style, with entries that are never read.
     first = weights["style.1.weight"]
+    if first.ndim == 2 and first.shape[1] > first.shape[0]:
+        raise ValueError(
+            f"The mapping in {source.path} takes more than a latent, so it is probably a fork's "
+            "class-conditional one. Build it with its own code, and call leftmod.wrap on it."
+        )
     if first.ndim == 2 and (z_dim := int(first.any(0).sum())) > 0 and not first[:, z_dim:].any():
         weights.tensors["style.1.weight"] = first[:, :z_dim] * (z_dim / first.shape[1]) ** 0.5
     mean, depth = source.entry("latent_avg"), weights.highest("style.")

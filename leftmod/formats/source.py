@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from leftmod.utils.files import DamagedError, raise_if_out_of_memory
-from leftmod.utils.limits import MAX_CHECKPOINT_BYTES, MAX_CONFIG_BYTES, require_at_most
+from leftmod.utils.limits import MAX_CHECKPOINT_BYTES, MAX_CONFIG_BYTES, LimitError, require_at_most
 from leftmod.utils.pickles import unpickle
 
 
@@ -134,6 +134,8 @@ class Source:
                 f"it calls for the code {named[1]!r}, and code in a file is never run. "
                 "Pass a checkpoint that holds state dicts, or one of NVIDIA's own pickles"
             )
+        elif isinstance(error, LimitError):
+            cause = f"{error}. Pass a checkpoint that holds the networks alone"
         elif head.startswith(b"version https://git-lfs"):
             cause = "it is a Git LFS pointer. Run `git lfs pull` to fetch the checkpoint"
         else:

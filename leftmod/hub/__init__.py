@@ -1,10 +1,11 @@
 """Repos on the Hugging Face Hub, with failures told in plain words. It does not import torch."""
 
-import glob
 import hashlib
 import logging
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -69,12 +70,34 @@ def explained(repo_id: str, writing: bool = False) -> Iterator[None]:
             raise HubUnavailableError(
                 f"HF_HUB_OFFLINE is set. Unset it to reach {repo_id}."
             ) from error
-        if any(isinstance(e, transport_error | ConnectionError) for e in causes):
+        if any(isinstance(e, transport_error | ConnectionError | TimeoutError) for e in causes):
             raise HubUnavailableError(
                 f"Cannot reach the Hub for {repo_id} ({causes[-1]}). "
                 "Check the connection, or the path if you meant a local one."
             ) from error
+        if type(error) is RuntimeError:  # As hf_xet reports any failure.
+            raise HubUnavailableError(
+                f"A transfer for {repo_id} failed ({error}). Try later."
+            ) from error
         raise
+
+
+def _in_time[Answer](request: Callable[[], Answer]) -> Answer:
+    """The client sets no timeout on API calls, and its session belongs to the whole process."""
+    from huggingface_hub import constants
+
+    answer: Future[Answer] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(request())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    if not wait([answer], seconds := constants.HF_HUB_ETAG_TIMEOUT).done:
+        raise TimeoutError(f"no answer in {seconds} s, which HF_HUB_ETAG_TIMEOUT sets")
+    return answer.result()
 
 
 def _refusal(error: Exception, repo_id: str, writing: bool) -> HubError:
@@ -94,9 +117,10 @@ def _refusal(error: Exception, repo_id: str, writing: bool) -> HubError:
         )
     if status == 412:
         return HubError(f"{repo_id} changed during this push, which has not been made. Push again.")
-    if writing and status in (401, 403):
+    if writing and status in (401, 403):  # A full private storage gives 403 too.
         return HubError(
-            f"The token may not write to {repo_id} ({status}). {LOG_IN} to one that may."
+            f"The Hub refused to write to {repo_id} ({status}): {error.server_message}. "
+            f"If the token may not write there: {LOG_IN} to one that may."
         )
     if isinstance(error, errors.GatedRepoError):
         return HubError(f"{repo_id} is gated. Accept its terms on the Hub. {LOG_IN}.")
@@ -132,9 +156,9 @@ class Snapshot:
         try:
             with explained(self.repo_id):
                 api = HfApi(token=token)
-                info = api.model_info(self.repo_id, revision=self.revision)
+                info = _in_time(lambda: api.model_info(self.repo_id, revision=self.revision))
                 tree = api.list_repo_tree(self.repo_id, recursive=True, revision=info.sha)
-                files = [entry for entry in tree if isinstance(entry, RepoFile)]
+                files = _in_time(lambda: [entry for entry in tree if isinstance(entry, RepoFile)])
         except HubError as error:
             pinned = re.fullmatch("[0-9a-f]{40}", self.revision)  # Its cached copy cannot be old.
             allowed = stale or constants.HF_HUB_OFFLINE
@@ -173,9 +197,15 @@ class Snapshot:
         ) from problem
 
     def _use_cache(self, outage: HubError) -> None:
+        from huggingface_hub import snapshot_download
+
         self.outage = outage
         try:
-            self.folder = self._download([], self.revision, local_files_only=True)
+            with explained(self.repo_id):
+                options: Any = {"revision": self.revision, "allow_patterns": []}
+                self.folder = Path(
+                    snapshot_download(self.repo_id, local_files_only=True, **options)
+                )
         except FileNotFoundError:
             raise outage from None
         self.commit, self.private = self.folder.name, None
@@ -196,7 +226,7 @@ class Snapshot:
                 raise DamagedError(f"{name} does not have the digest that the Hub gives.")
 
     def _download(self, names: list[str], revision: str, **options: Any) -> Path:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
         from tqdm.auto import tqdm
 
         class Progress(tqdm):  # type: ignore[type-arg]
@@ -206,13 +236,7 @@ class Snapshot:
                 settings |= {"disable": None, "delay": 1}
                 super().__init__(*arguments, **settings)
 
-        with explained(self.repo_id):
-            folder = snapshot_download(
-                self.repo_id,
-                revision=revision,
-                token=self.token,
-                allow_patterns=[*map(glob.escape, names)],
-                tqdm_class=Progress,
-                **options,
-            )
-        return Path(folder)
+        options |= {"revision": revision, "token": self.token, "tqdm_class": Progress}
+        with explained(self.repo_id):  # File by file, since each of these requests has a timeout.
+            paths = [hf_hub_download(self.repo_id, name, **options) for name in names]
+        return Path(paths[0]).parents[names[0].count("/")]

@@ -7,7 +7,7 @@ from typing import Unpack
 
 from torch import Tensor, nn
 
-from leftmod.adapters import Blend, Resolutions, activating, as_weights
+from leftmod.adapters import Blend, Resolutions, as_weights, use_adapter
 from leftmod.inference.sampling import Noise, SamplingOptions, generate
 
 
@@ -49,7 +49,7 @@ def morph(
         for frame in range(frames):
             blend = _between(start, end, (1 - math.cos(math.pi * frame / frames)) / 2)
             limits = {task: span for task, span in (resolutions or {}).items() if task in blend}
-            with activating(generator, blend, limits):
+            with use_adapter(generator, blend, resolutions=limits):
                 images = generate(generator, seeds, noise=noise, **options)
             yield images
 

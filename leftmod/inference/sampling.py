@@ -5,19 +5,19 @@ import operator
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
+from types import EllipsisType
 from typing import Any, Literal, TypedDict, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leftmod.adapters import bare, not_training
+from leftmod.adapters import Blend, bare, scope_for
 from leftmod.inference.view import GeneratorView
 from leftmod.settings import MAX_SEED
 from leftmod.utils.devices import computing_in, fastest_dtype
-from leftmod.utils.memory import reusing_memory
 from leftmod.utils.modes import evaluating
-from leftmod.utils.seeding import seeded
+from leftmod.utils.seeding import may_draw, seeded
 
 # Pixels in a batch.
 _CPU_PIXELS = 256 * 256
@@ -38,6 +38,7 @@ def generate(
     generator: nn.Module,
     seeds: Iterable[int],
     *,
+    task: Blend | EllipsisType = ...,
     dtype: torch.dtype | None = None,
     truncation: float = 1.0,
     labels: Labels = None,
@@ -45,14 +46,17 @@ def generate(
     batch_size: int | None = None,
     noise: Noise = "stored",
 ) -> Tensor:
-    """Draw one image for each seed, under the active task or blend.
+    """Draw one image for each seed.
 
-    The generator runs in eval mode, and the caller's random state stays as it was.
+    The generator runs in eval mode, and the caller's random state stays as it was. Any number of
+    threads can draw from one generator at once, each under its own task.
 
     Args:
         generator: A GAN or a diffusion model from `load_generator`, or any module that maps latents
             to images.
         seeds: A whole number for each image.
+        task: A task's name, a mapping from names to weights, or None for the base. By default it is
+            what is active. It does not change that.
         dtype: The precision to compute in. By default it is the fastest that the device has
             natively.
         truncation: Below 1, it draws styles towards their mean, which trades variety for quality.
@@ -68,14 +72,15 @@ def generate(
         The images, as float32 [n, 3, h, w] in [-1, 1], on the CPU.
 
     Raises:
-        ValueError: A seed is out of range, or the generator does not take an argument.
+        ValueError: A seed or the task is wrong, or the generator does not take an argument.
 
     Examples:
         >>> leftmod.generate(generator, seeds=range(4)).shape
         torch.Size([4, 3, 64, 64])
     """
     options: dict[str, Any] = {"truncation": truncation, "steps": steps, "noise": noise}
-    return torch.cat(list(generate_batches(generator, seeds, dtype, labels, batch_size, **options)))
+    batches = generate_batches(generator, seeds, dtype, labels, batch_size, task=task, **options)
+    return torch.cat(list(batches))
 
 
 def generate_batches(
@@ -85,6 +90,7 @@ def generate_batches(
     labels: Labels = None,
     batch_size: int | None = None,
     *,
+    task: Blend | EllipsisType = ...,
     noise: Noise = "stored",
     **options: Any,
 ) -> Generator[Tensor, None, None]:
@@ -108,7 +114,7 @@ def generate_batches(
     options = {name: value for name, value in options.items() if value is not None}
     for name in options:
         view.require(name)
-    with evaluating(generator), not_training(generator), reusing_memory():
+    with scope_for(generator, task) as scope:
         for start in range(0, len(seeds), batch_size):
             batch = slice(start, start + batch_size)
             if labels is not None:
@@ -116,6 +122,8 @@ def generate_batches(
             if noise == "random" and (seeded_noise := getattr(view.model, "seeded_noise", None)):
                 options["noise"] = seeded_noise(seeds[batch])
             with (
+                scope.entered(),
+                evaluating(generator),
                 torch.no_grad(),
                 _seeding(generator, noise, seeds[batch]),
                 computing_in(dtype or fastest_dtype(weight.device), weight.device),
@@ -134,7 +142,8 @@ def _seeding(generator: nn.Module, noise: Noise, seeds: list[int]) -> AbstractCo
     """Seed the random numbers that a generator may draw itself."""
     if noise == "stored" or hasattr(bare(generator), "seeded_noise"):
         return nullcontext()
-    return seeded(*seeds, device=next((each.device for each in generator.parameters()), None))
+    device = next((each.device for each in generator.parameters()), None)
+    return seeded(*seeds, device=device, shared=may_draw(generator))
 
 
 def _latents_for(view: GeneratorView, seeds: list[int]) -> Tensor:

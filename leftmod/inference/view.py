@@ -13,6 +13,7 @@ from leftmod.adapters import bare, unwrap
 from leftmod.models.pixels import to_standard
 from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.targets import find_targets
+from leftmod.utils import rng
 from leftmod.utils.modes import evaluating
 
 
@@ -53,7 +54,7 @@ class GeneratorView:
         return GeneratorView(unwrap(copy.deepcopy(self.model)).requires_grad_(False))
 
     def latents(self, count: int) -> Tensor:
-        return torch.randn(count, self.z_dim, device=self.weight.device)
+        return rng.randn(count, self.z_dim, device=self.weight.device)
 
     def images(self, z: Tensor, **options: Any) -> Tensor:
         """Call the generator as its user would."""

@@ -6,7 +6,7 @@ from torch import nn
 
 from leftmod.adapters import bare, merge
 from leftmod.backbones import backbone_of
-from leftmod.utils.files import replacing
+from leftmod.utils.files import SCRATCH, replacing
 
 _BY_SUFFIX = {
     ".onnx": "onnx",
@@ -47,7 +47,7 @@ def export(
             f"The format {format!r} does not suit {backbone.name}. "
             f"Choose {' or '.join(backbone.writers)}, with --format or the suffix of --out."
         )
-    occupied = any(out.iterdir()) if out.is_dir() else out.exists()
+    occupied = {*out.iterdir()} - {*out.glob(SCRATCH)} if out.is_dir() else out.exists()
     if occupied and not overwrite:
         raise FileExistsError(f"{out} exists. Choose another --out, or pass --overwrite.")
     with replacing(out) as scratch:

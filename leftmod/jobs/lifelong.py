@@ -35,7 +35,7 @@ from leftmod.settings import (
 from leftmod.store import AdapterStore
 from leftmod.training import fit
 from leftmod.training.model_folders import training_into
-from leftmod.training.processes import processes
+from leftmod.training.processes import leaving_no_state, processes
 from leftmod.utils.devices import best_device
 from leftmod.utils.digest import digest
 from leftmod.utils.files import write_atomically
@@ -46,6 +46,7 @@ BASE_SAMPLES = 16
 HISTORY = "base and earlier images"
 
 
+@leaving_no_state()
 def lifelong(
     folders: Iterable[str | Path],
     out: str | Path,

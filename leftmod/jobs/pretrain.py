@@ -17,7 +17,7 @@ from leftmod.recipes.pretrain.traits import read_traits
 from leftmod.settings import PretrainOptions, PretrainSettings
 from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
 from leftmod.training.model_folders import replace_model, require_no_model, training_into
-from leftmod.training.processes import from_main
+from leftmod.training.processes import from_main, leaving_no_state
 from leftmod.utils.archives import unpacked
 from leftmod.utils.digest import digest
 from leftmod.utils.files import replacing
@@ -26,6 +26,7 @@ from leftmod.utils.seeding import seeded
 logger = logging.getLogger("leftmod")
 
 
+@leaving_no_state()
 def pretrain(
     data: str | Path,
     out: str | Path,

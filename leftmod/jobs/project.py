@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm.auto import trange
 
-from leftmod.adapters import disable_adapter
+from leftmod.adapters import use_adapter
 from leftmod.backbones import backbone_of
 from leftmod.images import read_images, to_float
 from leftmod.inference.view import GeneratorView, style_axes
 from leftmod.metrics.lpips import LPIPS
 from leftmod.settings import PROJECTION_STEPS
-from leftmod.utils.memory import reusing_memory
-from leftmod.utils.modes import evaluating, frozen
+from leftmod.utils.devices import poolable
+from leftmod.utils.modes import evaluating
 
 STYLE_SAMPLES = 2048
 STARTS = 6  # Followed for the first part of the search, after which the best goes on alone.
@@ -63,7 +63,6 @@ class Projection:
             return view.draw(w)[0].float().clamp(-1, 1).cpu()
 
 
-@reusing_memory()
 def project(
     generator: nn.Module,
     picture: str | Path | Tensor,
@@ -103,7 +102,7 @@ def project(
             f"Pass a file, or a float image of the shape {[3, *view.size]} in [-1, 1]."
         )
     perceptual = max(view.size) >= PERCEPTUAL_FROM if perceptual is None else perceptual
-    with disable_adapter(generator), evaluating(generator), frozen(generator), torch.enable_grad():
+    with use_adapter(generator, None), evaluating(generator), torch.enable_grad():
         distance = _distance_to(picture.to(view.weight.device)[None], perceptual)
         z, delta_w = _search(view, distance, steps, torch.Generator().manual_seed(seed))
     return Projection(picture, z.cpu(), delta_w.cpu())
@@ -147,8 +146,10 @@ def _distance_to(target: Tensor, perceptual: bool) -> Distance:
     embedded = lpips(target) if lpips else None
 
     def distance(images: Tensor) -> Tensor:
-        images = F.adaptive_avg_pool2d(images.float(), size)
-        gaps = (F.avg_pool2d(images - target, scale, ceil_mode=True) for scale in (1, 2, 4))
+        images = F.adaptive_avg_pool2d(poolable(images.float()), size)
+        gaps = (
+            F.avg_pool2d(poolable(images - target), scale, ceil_mode=True) for scale in (1, 2, 4)
+        )
         total = torch.stack([gap.abs().mean((1, 2, 3)) for gap in gaps]).mean(0)
         return total + (lpips(images) - embedded).square().sum(1) if lpips else total
 

@@ -5,13 +5,13 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from leftmod.adapters import unwrap, wrap
 from leftmod.settings import LEFT_SETTINGS
 from leftmod.store.adapter import save_adapter
 from leftmod.training.checkpoint import FILE_NAME, read_checkpoint
+from leftmod.utils.seeding import seeded
 
 logger = logging.getLogger("leftmod")
 
@@ -31,7 +31,7 @@ def recover_adapter(folder: Path, generator: nn.Module, base: Mapping[str, str])
     ):
         return
     design = {name: state["identity"][name] for name in LEFT_SETTINGS}
-    with torch.random.fork_rng([]):
+    with seeded(0, shared=False):
         model = wrap(unwrap(copy.deepcopy(generator)), **design)
     for index, factor in enumerate(p for p in model.parameters() if p.requires_grad):
         factor.detach().copy_(state["tensors"][f"average.{index}"])

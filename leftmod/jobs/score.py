@@ -24,7 +24,6 @@ from leftmod.metrics.lpips import SCORED_AT, scoring_lpips
 from leftmod.settings import DEFAULT_FEATURES, SCORED_SAMPLES
 from leftmod.utils.devices import fastest_dtype
 from leftmod.utils.files import replacing
-from leftmod.utils.memory import reusing_memory
 
 logger = logging.getLogger("leftmod")
 CHUNK, SHOWN, MAX_SIDE = 64, 10, 1024
@@ -137,7 +136,6 @@ def _check(count: int, reference: Folder, shots: Folder | None, picture: str | P
 
 
 @torch.no_grad()
-@reusing_memory()
 def _scores(
     batches: Iterable[Tensor],
     count: int,

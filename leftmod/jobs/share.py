@@ -1,7 +1,6 @@
 """Pushing adapters and bases to the Hugging Face Hub, and pulling adapters into a store."""
 
 import logging
-import shutil
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -17,13 +16,14 @@ from huggingface_hub import (
 from torch import Tensor, nn
 
 from leftmod import hub
-from leftmod.adapters import activating, bare, list_adapters
+from leftmod.adapters import bare, list_adapters
 from leftmod.backbones import backbone_of
 from leftmod.formats import folder as base_folder
 from leftmod.formats.base_repos import MARKS, sole_checkpoint
 from leftmod.grids import grid
 from leftmod.hub import cards
 from leftmod.hub.adapter_repos import AdapterRepo
+from leftmod.images import read_whole, side_of, to_float, to_picture
 from leftmod.inference.sampling import generate
 from leftmod.inference.view import GeneratorView, NotAGeneratorError
 from leftmod.jobs.load import discriminator_of
@@ -34,7 +34,7 @@ from leftmod.store.fingerprint import first_difference
 from leftmod.utils.origin import origin_of
 
 logger = logging.getLogger("leftmod")
-SAMPLES = 8
+SAMPLES, MAX_SIDE = 8, 2048
 TOP = PurePosixPath()
 
 
@@ -63,8 +63,7 @@ class Publisher:
     def samples(self, model: nn.Module, task: str | None) -> dict[str, Tensor]:
         if not _draws(model):
             return {}
-        with activating(model, task):
-            return {f"seeds 0 to {SAMPLES - 1}": generate(model, range(SAMPLES))}
+        return {f"seeds 0 to {SAMPLES - 1}": generate(model, range(SAMPLES), task=task)}
 
 
 def push_to_hub(
@@ -91,7 +90,7 @@ def push_to_hub(
         token: A Hugging Face token. By default it is the one that `hf auth login` stored.
         revision: The branch to push to.
         license: One of the Hub's licence identifiers, for the card.
-        picture: A PNG file for the card, in place of generated samples.
+        picture: A picture for the card, in place of generated samples. Only its pixels are sent.
         overwrite: Whether to replace anything but an earlier version of the same task.
 
     Returns:
@@ -136,7 +135,8 @@ def upload(
             section = cards.base_section(repo_id, publisher.save(bare(model), root), origin, usage)
         shown = root / section.folder / cards.PICTURE_NAME
         if picture is not None:
-            shutil.copyfile(Path(picture).expanduser(), shown)
+            source = Path(picture).expanduser()  # Only its pixels leave, and no GPS position.
+            to_picture(to_float(read_whole(source, min(side_of(source), MAX_SIDE)))).save(shown)
         elif samples := publisher.samples(model, adapter.config.task if adapter else None):
             grid(samples).save(shown)
         card = cards.updated_card(_old_card(repo), section, shown.exists(), license)

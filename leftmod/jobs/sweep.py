@@ -36,7 +36,7 @@ from leftmod.settings import (
 )
 from leftmod.store import AdapterStore, folder_name
 from leftmod.training.model_folders import training_into
-from leftmod.training.processes import processes
+from leftmod.training.processes import leaving_no_state, processes
 from leftmod.utils.devices import best_device
 from leftmod.utils.digest import digest
 from leftmod.utils.files import replacing, write_atomically
@@ -56,6 +56,7 @@ WIDE_GAP = 2
 Result = dict[str, Any]
 
 
+@leaving_no_state()
 def sweep(
     folders: Iterable[str | Path],
     out: str | Path,

@@ -46,12 +46,11 @@ from leftmod.targets import find_targets
 from leftmod.training import Callback, fit
 from leftmod.training.checkpoint import FILE_NAME as CHECKPOINT_NAME
 from leftmod.training.model_folders import training_task
-from leftmod.training.processes import from_main, processes
+from leftmod.training.processes import from_main, leaving_no_state, processes
 from leftmod.utils.digest import digest
 from leftmod.utils.files import replacing
-from leftmod.utils.memory import reusing_memory
 from leftmod.utils.origin import base_name
-from leftmod.utils.seeding import seeded
+from leftmod.utils.seeding import may_draw, seeded
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -77,7 +76,7 @@ class CollapseError(ValueError):
     folder: Path
 
 
-@reusing_memory()
+@leaving_no_state()
 def train(
     task: str,
     data: str | Path | None = None,
@@ -153,7 +152,8 @@ def train(
     student = unwrap(copy.deepcopy(bare(generator))).float()
     base_digest = digest(*student.state_dict().values())
     before = generate(student.to(state.device), range(SHOWN))
-    with seeded(settings.seed, device=state.device):
+    given = [discriminator] if isinstance(discriminator, nn.Module) else []
+    with seeded(settings.seed, device=state.device, shared=may_draw(student, *given)):
         _make_trainable(student, task, settings)
         recipe, identity = recipe_for(student, discriminator, shots, settings)
     identity["base"] = base_digest

@@ -75,11 +75,14 @@ def _turn_off_shortcuts(undo: ExitStack) -> None:
 @cache
 def _dinov2(device: torch.device, side: int = 224) -> Network:
     transformers, repo = optional("transformers"), hub.Snapshot(DINO_REPO, None, None)
-    transformers.logging.disable_progress_bar()
     files = ["config.json", "model.safetensors"]
-    model = repo.open(
-        files, lambda: transformers.Dinov2Model.from_pretrained(repo.folder), keep=True
-    )
+    usual = transformers.logging.set_tqdm_hook(lambda bar, a, k: bar(*a, **k | {"disable": True}))
+    try:
+        model = repo.open(
+            files, lambda: transformers.Dinov2Model.from_pretrained(repo.folder), keep=True
+        )
+    finally:
+        transformers.logging.set_tqdm_hook(usual)
     mean, std = (per_channel(each, device) for each in IMAGENET)
     model.to(device)
 

@@ -26,6 +26,11 @@ class Diffusion(nn.Module):
     def __init__(self, unet: Any, scheduler: Any, autoencoder: Any = None) -> None:
         super().__init__()
         self.unet, self.scheduler, self.autoencoder = unet, scheduler, autoencoder
+        if (channels := (autoencoder or unet).config.in_channels) not in (1, 3):
+            raise ValueError(
+                f"This model draws {channels} channels, and pictures have 1 or 3. If those are "
+                "latents, pass a pipeline that has their autoencoder."
+            )
         side = unet.config.sample_size
         height, width = (side, side) if isinstance(side, int) else side
         self.latent_shape = (unet.config.in_channels, height, width)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from leftmod.utils import rng
+
 MAX_SHIFT = 1 / 8  # Of the side.
 
 
@@ -26,7 +28,7 @@ def mirrored_at_random(images: Tensor) -> Tensor:
 
 def _uniform(images: Tensor) -> Tensor:
     """Draw one number in [0, 1) for each image, as [batch, 1, 1, 1]."""
-    return torch.rand(len(images), 1, 1, 1, device=images.device)
+    return rng.rand(len(images), 1, 1, 1, device=images.device)
 
 
 def _recoloured(images: Tensor, strength: float) -> Tensor:

@@ -18,6 +18,7 @@ from leftmod.training import Losses, Recipe, Step
 from leftmod.training.muon import Muon
 from leftmod.training.processes import processes
 from leftmod.training.schedules import trapezoid
+from leftmod.utils import rng
 from leftmod.utils.devices import best_device
 from leftmod.utils.digest import digest
 from leftmod.utils.files import write_atomically
@@ -69,10 +70,10 @@ class Denoising(nn.Module):
     def forward(self, model: Diffusion, clean: Tensor) -> Losses:
         strata = torch.arange(len(clean), device=clean.device)
         times = torch.searchsorted(
-            self.quantiles, (strata + torch.rand_like(strata.float())) / len(clean)
+            self.quantiles, (strata + rng.rand_like(strata.float())) / len(clean)
         )
         share = self.signal[times, None, None, None]
-        a, b, noise = share.sqrt(), (1 - share).sqrt(), torch.randn_like(clean)
+        a, b, noise = share.sqrt(), (1 - share).sqrt(), rng.randn_like(clean)
         targets = {"epsilon": noise, "sample": clean, "v_prediction": a * noise - b * clean}
         predicted = model.predict(a * clean + b * noise, times).float()
         errors = F.mse_loss(predicted, targets[self.prediction], reduction="none").mean((1, 2, 3))

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from leftmod.inference.view import GeneratorView
 from leftmod.training import Losses
+from leftmod.utils import rng
 
 R1_EVERY = 16
 Logits = Callable[[Tensor], Tensor]  # A discriminator, from images to logits.
@@ -57,7 +58,7 @@ def mixed_styles(view: GeneratorView, count: int, probability: float) -> Tensor:
     if (slots := view.slots) == 1:
         return view.styles(view.latents(count))[:, None]
     first, second = view.styles(view.latents(2 * count))[:, None].chunk(2)
-    crossover = torch.randint(1, slots, (count, 1, 1), device=first.device)
-    mixed = torch.rand(count, 1, 1, device=first.device) < probability
+    crossover = rng.randint(1, slots, (count, 1, 1), device=first.device)
+    mixed = rng.rand(count, 1, 1, device=first.device) < probability
     late = torch.arange(slots, device=first.device)[:, None] >= crossover
     return torch.where(mixed & late, second, first)

@@ -9,11 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from leftmod.builtin import BASES, NAMED
 from leftmod.store.config import CONFIG_NAME, WEIGHTS_NAME, AdapterConfig
 from leftmod.utils.files import exclusively, remove_scratch, write_atomically
+from leftmod.utils.names import some_of
 from leftmod.utils.origin import origin_of, shared_name
 
 if TYPE_CHECKING:
@@ -25,14 +27,34 @@ DEFAULT_STORE = "adapters"
 MAX_NAME_BYTES = 200
 # What a file system forbids, or would read as a way out, a hidden file or the runs' folder.
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^[._]|[. ]$')
+_DEVICE = re.compile(r"^(?=(con|prn|aux|nul|(com|lpt)[0-9¹²³]|conin\$|conout\$) *(\.|$)).", re.I)
 
 
 def folder_name(task: str) -> str:
     """Return a task's name as one harmless part of a path."""
-    name = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", task)
+    name = _escaped(_DEVICE, _escaped(_UNSAFE, task))  # Windows has its devices in every folder.
     if not task.strip() or len(name.encode()) > MAX_NAME_BYTES:
         raise ValueError(f"A task's name must take 1 to {MAX_NAME_BYTES} bytes, unlike {task!r}.")
     return name
+
+
+def _escaped(unsafe: re.Pattern[str], name: str) -> str:
+    return unsafe.sub(lambda match: f"%{ord(match[0]):02X}", name)
+
+
+def _place(parent: Path, task: str) -> Path:
+    """Return a task's folder, unless the disk would give another task's for it."""
+    path, earlier = parent / folder_name(task), parent / _escaped(_UNSAFE, task)
+    if earlier != path and earlier.is_dir():  # Release 0.1 did not escape the names of devices.
+        path = earlier
+    if path.exists() and path.with_name(path.name.swapcase()).exists():
+        names = {normalize("NFC", each.name) for each in parent.iterdir()}
+        if normalize("NFC", path.name) not in names:
+            raise ValueError(
+                f"{parent} has a task that differs from {task!r} only in case, and this disk "
+                "cannot tell the two apart. Spell it as that one, or choose another name."
+            )
+    return path
 
 
 class AdapterStore:
@@ -83,11 +105,11 @@ class AdapterStore:
         Returns:
             Its folder, which may not exist.
         """
-        return self.path / folder_name(task)
+        return _place(self.path, task)
 
     def run_folder(self, task: str) -> Path:
         """Return where the task's logs, sample grids and checkpoint go."""
-        return self.path / "_runs" / folder_name(task)
+        return _place(self.path / "_runs", task)
 
     def picture(self, task: str) -> Path:
         """Return where training draws its result. It shows the shots, so it is not for sharing."""
@@ -292,7 +314,7 @@ class AdapterStore:
                     f"{task!r} is a whole model, and no adapter. Use it alone in generate or "
                     f"evaluate, or pass --base {self.model_folder(task)}."
                 )
-            names = ", ".join(self.tasks())
+            names = some_of(self.tasks())
             raise FileNotFoundError(
                 f"There is no task {task!r} in {self.path}. "
                 + (f"It holds: {names}." if names else "Train it first, or pass another --store.")

@@ -1,5 +1,6 @@
 """One adapter, apart from any model, and as a folder of two files."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -21,6 +22,9 @@ from leftmod.utils.digest import digest
 from leftmod.utils.files import DamagedError, write_atomically
 from leftmod.utils.limits import MAX_CHECKPOINT_BYTES, require_at_most
 from leftmod.utils.origin import base_name, base_revision
+
+# Release 0.1 stored the names that wrappers add.
+_WRAPPERS = re.compile(r"^base_model\.model\.|\b(_orig_mod|_\w+_wrapped_module|base_layer)\.")
 
 
 @dataclass
@@ -49,7 +53,7 @@ class Adapter:
             base_revision=base_revision(model),
             training=notes.training,
             checksum=checksum,
-            fingerprint=fingerprint(model),
+            fingerprint={name: own for name, own in fingerprint(model).items() if len(own) == 3},
         )
         return cls(config, factors)
 
@@ -85,7 +89,7 @@ class Host:
 
     @cached_property
     def targets(self) -> dict[str, Target]:
-        return {target.key: target for target in find_targets(self.part)}
+        return {target.key: target for target in find_targets(self.part, with_peft=True)}
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -105,13 +109,14 @@ class Host:
         modulators = []
         for key, saved in by_tensor.items():
             try:
-                modulator = self.targets[key].modulator(design, saved)
+                target = self.targets.get(key) or self.targets[_WRAPPERS.sub("", key)]
+                modulator = target.modulator(design, saved)
             except (KeyError, ValueError) as error:
                 raise ValueError(
                     f"The adapter {label} was made for {config.base!r}, and does not fit {key} "
                     f"of this model, {name!r}. Load it onto its own base."
                 ) from error
-            modulators.append((self.targets[key], modulator.requires_grad_(trainable)))
+            modulators.append((target, modulator.requires_grad_(trainable)))
         if check_base and (odd := first_difference(config.fingerprint, self.fingerprint)):
             raise ValueError(
                 f"The adapter {label} was trained on {config.base!r}, and this model, {name!r}, "

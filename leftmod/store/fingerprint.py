@@ -9,45 +9,51 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from leftmod.switch import Switch
+from leftmod.modulators import Modulator
 from leftmod.targets import from_offload_hook
+from leftmod.utils.wrappers import named_layers, whole
 
 Fingerprint = dict[str, list[float]]
 TOLERANCE = 0.02  # Of the norm. Rounding to bfloat16 moves a projection by about 0.002.
 
 
 def fingerprint(model: nn.Module) -> Fingerprint:
-    factors = {p for m in model.modules() if isinstance(m, Switch) for p in m.parameters()}
-    return {
-        name: _sketch(values)
-        for name, parameter in model.named_parameters()
-        if parameter not in factors
-        and parameter.is_floating_point()
-        and (values := _offloaded(model, name) if parameter.is_meta else parameter) is not None
-    }
+    """Sum up the base's parameters. One in float8 has a fourth number: how far it may be off."""
+    sketches, seen = {}, set()
+    for path, layer in named_layers(model):
+        own = () if isinstance(layer, Modulator) else layer.named_parameters(path, recurse=False)
+        for name, parameter in own:
+            values = _offloaded(layer, name) if parameter.is_meta else parameter
+            if parameter not in seen and parameter.is_floating_point() and values is not None:
+                sketches[name] = _sketch(values)
+            seen.add(parameter)
+    return sketches
 
 
-def _offloaded(model: nn.Module, name: str) -> Tensor | None:
+def _offloaded(layer: nn.Module, name: str) -> Tensor | None:
     """Return a parameter from where Accelerate keeps it between uses."""
-    path, _, leaf = name.rpartition(".")
-    weights = from_offload_hook(model.get_submodule(path), "weights_map")
-    return None if weights is None else weights[leaf]
+    weights = from_offload_hook(layer, "weights_map")
+    return None if weights is None else weights[name.rpartition(".")[2]]
 
 
 def first_difference(saved: Fingerprint, actual: Fingerprint) -> str | None:
     """Return the name of a parameter that both have, with other values."""
     for name, expected in saved.items():
-        gaps = (abs(a - b) for a, b in zip(expected, actual.get(name, expected), strict=True))
-        if not all(gap <= TOLERANCE * expected[0] + 1e-5 for gap in gaps):
+        own = actual.get(name, expected)
+        limit = TOLERANCE * expected[0] + 1e-5 + sum(own[3:])
+        if not all(abs(a - b) <= limit for a, b in zip(expected, own, strict=False)):
             return name
     return None
 
 
 def _sketch(parameter: Tensor) -> list[float]:
-    matrix = torch.atleast_2d(parameter.detach()).flatten(1).cpu().float()
+    matrix = torch.atleast_2d(whole(parameter.detach())).flatten(1).cpu().float()
     rows, columns = map(_signs, matrix.shape)
     with torch.autocast("cpu", enabled=False):
         numbers = [matrix.norm(), *((matrix @ columns) * rows).sum(0)]
+    if parameter.dtype.itemsize == 1:
+        kind = torch.finfo(parameter.dtype)
+        numbers.append(2 * kind.eps * matrix.abs().clamp(min=kind.tiny).norm())
     return [float(f"{number:.5g}") for number in numbers]
 
 

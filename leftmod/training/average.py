@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from leftmod.utils.private import lerp_all
+
 
 class MovingAverage:
     def __init__(self, parameters: list[Tensor]) -> None:
@@ -15,7 +17,7 @@ class MovingAverage:
     @torch.no_grad()
     def update(self, half_life: float) -> None:
         if self.values:
-            torch._foreach_lerp_(self.values, self.parameters, 1 - 0.5 ** (1 / half_life))
+            lerp_all(self.values, self.parameters, 1 - 0.5 ** (1 / half_life))
 
     @torch.no_grad()
     def swap(self) -> None:

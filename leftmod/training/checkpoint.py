@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.utils.serialization import config
 
@@ -33,10 +33,10 @@ class Checkpoint:
 
     def tensors(self) -> dict[str, Tensor]:
         """Return, by name, every tensor that training changes outside the optimisers."""
-        trained = set(parameters_of(self.recipe.optimizers))
+        changing = {*parameters_of(self.recipe.optimizers), *self.recipe.buffers()}
         state = self.recipe.state_dict(keep_vars=True).items()
         return {
-            **{n: t.detach() for n, t in state if t in trained or not isinstance(t, nn.Parameter)},
+            **{n: t.detach() for n, t in state if t in changing},
             **{f"average.{index}": value for index, value in enumerate(self.average.values)},
         }
 

@@ -1,5 +1,6 @@
 """The loop around a recipe's steps: data, devices, progress, logs, samples and checkpoints."""
 
+import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -7,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import broadcast, send_to_device
+from accelerate import PartialState
+from accelerate.utils import broadcast, reduce, send_to_device
 from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
@@ -16,20 +17,19 @@ from leftmod.grids import grid
 from leftmod.settings import RunSettings
 from leftmod.training.average import MovingAverage
 from leftmod.training.checkpoint import Checkpoint
-from leftmod.training.processes import processes
-from leftmod.training.progress import PROJECT, Callback, Progress, trackers
+from leftmod.training.processes import leaving_no_state, processes
+from leftmod.training.progress import Callback, Progress, log, trackers
 from leftmod.training.recipe import Recipe
 from leftmod.training.step import Step
 from leftmod.training.stepper import Stepper
 from leftmod.utils.devices import computing_in, fastest_dtype
-from leftmod.utils.memory import reusing_memory
-from leftmod.utils.seeding import batches, seeded
+from leftmod.utils.seeding import batches, may_draw, seeded
 
 LOG_EVERY = 20  # Reading a loss makes the host wait for the device, so it is not done every step.
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-@reusing_memory()
+@leaving_no_state()
 def fit(
     recipe: Recipe,
     data: Dataset[Any],
@@ -67,34 +67,36 @@ def fit(
         >>> settings = leftmod.settings.RunSettings(batch_size=2)
         >>> leftmod.training.fit(Mean(), torch.ones(8), 5, settings, pathlib.Path("run"), {})
     """
-    cpu = processes().device.type == "cpu"
-    accelerator = Accelerator(cpu=cpu, log_with=trackers(settings, folder), project_dir=folder)
-    device = accelerator.device
-    precision = accelerator.mixed_precision if settings.precision == "auto" else settings.precision
+    # An `Accelerator` would reset the accumulation of the caller's, and fix its precision for good.
+    state, logs = processes(), trackers(settings, folder)
+    device, launched = state.device, os.environ.get("ACCELERATE_MIXED_PRECISION", "")
+    precision = launched if settings.precision == "auto" else settings.precision
     dtype = _DTYPES.get(precision) or fastest_dtype(device)
-    shares = _shares(settings, accelerator)
+    shares = _shares(settings, state)
 
     recipe.to(device)
-    stepper = Stepper(recipe, accelerator, dtype, settings.cuda_graphs)
+    stepper = Stepper(recipe, state, dtype, settings.cuda_graphs)
     average = MovingAverage(recipe.averaged())
     identity = {**identity, "steps": steps}
     checkpoint = Checkpoint(folder, identity, recipe, average, stepper.scaler, extendable)
     first = checkpoint.restore(overwrite)
     broadcast(checkpoint.tensors())
-    accelerator.wait_for_everyone()
-    if first == 0 and accelerator.is_main_process:
+    state.wait_for_everyone()
+    if first == 0 and state.is_main_process:
         for leftovers in ("samples", "tensorboard"):
             shutil.rmtree(folder / leftovers, ignore_errors=True)
-    elif accelerator.is_main_process:
+    elif state.is_main_process:
         tqdm.write(f"Resuming {folder} from step {first} of {steps}.", file=sys.stderr)
 
     loader = _parts(data, settings, shares, first, workers, device)
-    accelerator.init_trackers(PROJECT)
-    hidden = None if accelerator.is_main_process else True  # None shows it on a terminal only.
+    for tracker in logs:
+        tracker.start()
+    draws = may_draw(recipe)
+    hidden = None if state.is_main_process else True  # None shows it on a terminal only.
     try:
         with tqdm(desc=folder.name, initial=first, total=steps, unit="step", disable=hidden) as bar:
             for index in range(first, steps):
-                with seeded(settings.seed, index, accelerator.process_index, device=device):
+                with seeded(settings.seed, index, state.process_index, device=device, shared=draws):
                     passes = [(next(loader), len(part) / settings.batch_size) for part in shares]
                     step = stepper(index, passes, recipe.lr_schedule(index / steps))
                 done = index + 1
@@ -103,31 +105,31 @@ def fit(
                 if recipe.checks_at(done):
                     with average.applied(), torch.no_grad(), computing_in(dtype, device):
                         measures = recipe.check(step)
-                    accelerator.log({k: float(v) for k, v in measures.items()}, step=done)
+                    log(logs, measures, done)
 
                 saving = done % settings.checkpoint_every == 0 or done == steps
                 if saving or index % LOG_EVERY == 0:
                     losses = _checked_losses(step, checkpoint)
-                    accelerator.log(losses, step=done)
+                    log(logs, losses, done)
                     bar.set_postfix(losses, refresh=False)
-                if saving and accelerator.is_main_process:
+                if saving and state.is_main_process:
                     checkpoint.save(done)
                     with average.applied(), torch.no_grad(), computing_in(dtype, device):
                         _draw(recipe.samples(), folder / "samples" / f"{done:06}.png")
-                if accelerator.is_main_process:
+                if state.is_main_process:
                     for callback in callbacks:
-                        callback(Progress(done, steps, step.losses, recipe, average, accelerator))
+                        callback(Progress(done, steps, step.losses, recipe, average, logs))
     except FloatingPointError:
         if checkpoint.restore(overwrite=True):
             average.swap()
         raise
     finally:
         del loader  # Stops its workers now, even if a traceback holds on to this frame.
-        for tracker in accelerator.trackers:  # `end_training` would also end the process group.
+        for tracker in logs:
             tracker.finish()
     average.swap()
     recipe.finish()
-    accelerator.wait_for_everyone()
+    state.wait_for_everyone()
 
 
 def _draw(samples: Mapping[str, torch.Tensor], path: Path) -> None:
@@ -136,16 +138,16 @@ def _draw(samples: Mapping[str, torch.Tensor], path: Path) -> None:
         grid(samples).save(path)
 
 
-def _shares(settings: RunSettings, accelerator: Accelerator) -> list[range]:
+def _shares(settings: RunSettings, state: PartialState) -> list[range]:
     """Return the positions in a batch that each of this process's passes takes."""
-    parts = accelerator.num_processes * settings.accumulate
+    parts = state.num_processes * settings.accumulate
     if settings.batch_size < parts:
         raise ValueError(
-            f"A batch of {settings.batch_size} cannot be split among {accelerator.num_processes} "
+            f"A batch of {settings.batch_size} cannot be split among {state.num_processes} "
             f"process(es) of {settings.accumulate} pass(es) each. "
             f"Pass --batch-size {parts} or more."
         )
-    first = accelerator.process_index * settings.accumulate
+    first = state.process_index * settings.accumulate
     return [
         range(part, settings.batch_size, parts)
         for part in range(first, first + settings.accumulate)
@@ -181,7 +183,7 @@ def _parts(
 
 def _checked_losses(step: Step, checkpoint: Checkpoint) -> dict[str, float]:
     """Return the step's losses over all processes, or stop a run that has diverged."""
-    values = step.accelerator.reduce(torch.stack(list(step.losses.values())), "sum")
+    values = reduce(torch.stack(list(step.losses.values())), "sum")
     sums = torch.stack([tensor.sum().float() for tensor in checkpoint.tensors().values()])
     # In fp16 a loss may overflow now and then: the scaler skips that update, and halves its scale.
     forgiven = step.scaler.is_enabled() and step.scaler.get_scale() >= 1

@@ -11,6 +11,13 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import distributed
 
+from leftmod.utils import private
+from leftmod.utils.modes import LOCK
+
+_borrowers: list[
+    bool
+] = []  # For each running job, whether Accelerate had no state before the first.
+
 
 def processes() -> PartialState:
     """Join them. Unless told that there is no GPU, Accelerate would run each one on its own."""
@@ -23,6 +30,19 @@ def processes() -> PartialState:
         # A thread of Gloo's that frees a tensor while Python shuts down aborts the process.
         atexit.register(state.destroy_process_group)
     return state
+
+
+@contextmanager
+def leaving_no_state() -> Iterator[None]:
+    """Let a later `Accelerator` of the caller's choose its own device, as if no job had run."""
+    with LOCK:
+        _borrowers.append(_borrowers[0] if _borrowers else not private.accelerate_state())
+    try:
+        yield
+    finally:
+        with LOCK:
+            if _borrowers.pop() and not (_borrowers or distributed.is_initialized()):
+                private.accelerate_state().clear()
 
 
 @contextmanager

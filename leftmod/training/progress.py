@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
-from accelerate.tracking import TensorBoardTracker, filter_trackers
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker, filter_trackers
 from accelerate.utils import is_tensorboard_available
 from torch import nn
 
@@ -40,7 +39,7 @@ class Progress:
     losses: Losses
     _recipe: Recipe
     _average: MovingAverage
-    _accelerator: Accelerator
+    _trackers: list[GeneralTracker]
 
     @contextmanager
     def generator(self) -> Iterator[nn.Module]:
@@ -58,16 +57,27 @@ class Progress:
         Args:
             values: Numbers by name.
         """
-        self._accelerator.log(dict(values), step=self.step)
+        log(self._trackers, values, self.step)
 
 
 Callback = Callable[[Progress], object]
 
 
-def trackers(settings: RunSettings, folder: Path) -> list[Any]:
-    """Return Accelerate's `log_with`. It would pass over a missing tracker in silence."""
-    chosen = settings.log_with or (["tensorboard"] if is_tensorboard_available() else [])
-    for each in chosen:
-        if not filter_trackers([each], folder):
+def trackers(settings: RunSettings, folder: Path) -> list[GeneralTracker]:
+    """Build the trackers that the settings name. Accelerate would pass over a missing one."""
+    built = []
+    for each in settings.log_with or (["tensorboard"] if is_tensorboard_available() else []):
+        if not (found := filter_trackers([each], folder)):
             raise ValueError(f"The tracker {each} is not installed. Install it, or leave it out.")
-    return [TensorBoardTracker(each, folder) if each == "tensorboard" else each for each in chosen]
+        for tracker in found:
+            if not isinstance(tracker, GeneralTracker):
+                kind, name = LOGGER_TYPE_TO_CLASS[str(tracker)], str(tracker)
+                where = [folder] if kind.requires_logging_directory else []
+                tracker = kind(name if name == "tensorboard" else PROJECT, *where)
+            built.append(tracker)
+    return built
+
+
+def log(trackers: list[GeneralTracker], values: Mapping[str, Any], step: int) -> None:
+    for tracker in trackers:
+        tracker.log({name: float(value) for name, value in values.items()}, step=step)

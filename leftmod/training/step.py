@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import PartialState
+from accelerate.utils import reduce
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
@@ -36,7 +37,7 @@ class Step:
 
     index: int
     passes: list[tuple[Any, float]]  # This process's parts of the batch, each with its share.
-    accelerator: Accelerator
+    state: PartialState
     dtype: torch.dtype
     scaler: GradScaler
     losses: Losses = field(default_factory=dict)
@@ -76,10 +77,10 @@ class Step:
         Returns:
             The mean over all processes.
         """
-        return self.accelerator.reduce(value.detach(), "mean")
+        return reduce(value.detach(), "mean")
 
     def _accumulate(self, game: Game, batch: Any, share: float, owned: list[list[Tensor]]) -> None:
-        with computing_in(self.dtype, self.accelerator.device):
+        with computing_in(self.dtype, self.state.device):
             results = game(batch)
         for losses, parameters in zip(results, owned, strict=True):
             total = share * torch.stack([loss.float() for loss in losses.values()]).sum()
@@ -91,9 +92,9 @@ class Step:
     def _sum_over_processes(self, gradients: list[Tensor]) -> None:
         # DistributedDataParallel would need to know of each second derivative and unused layer.
         # One reduction per update needs no wrapper, and every process reaches the same weights.
-        if self.accelerator.num_processes == 1:
+        if self.state.num_processes == 1:
             return
-        total = self.accelerator.reduce(torch.cat([g.flatten() for g in gradients]), "sum")
+        total = reduce(torch.cat([g.flatten() for g in gradients]), "sum")
         parts = total.split([g.numel() for g in gradients])
         for gradient, part in zip(gradients, parts, strict=True):
             gradient.copy_(part.view(gradient.shape))

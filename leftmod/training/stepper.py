@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import PartialState
 from torch import nn
 from torch.amp import GradScaler
 
 from leftmod.training.recipe import Recipe
 from leftmod.training.step import Step
+from leftmod.utils import rng
 
 # Other code may read a value, or draw a number, on the host, and a replay would leave that out.
 _REPLAYABLE = {"abc", "builtins", "diffusers", "leftmod", "torch"}
@@ -25,13 +26,13 @@ class Stepper:
     """
 
     def __init__(
-        self, recipe: Recipe, accelerator: Accelerator, dtype: torch.dtype, cuda_graphs: bool = True
+        self, recipe: Recipe, state: PartialState, dtype: torch.dtype, cuda_graphs: bool = True
     ) -> None:
-        self.recipe, self.accelerator, self.dtype = recipe, accelerator, dtype
-        device = accelerator.device
+        self.recipe, self.state, self.dtype = recipe, state, dtype
+        device = state.device
         self.scaler = GradScaler(device.type, enabled=dtype == torch.float16)
         self.rates = [group["lr"] for group in self._groups()]
-        alone = device.type == "cuda" and accelerator.num_processes == 1
+        alone = device.type == "cuda" and state.num_processes == 1
         self.replays = cuda_graphs and alone and dtype != torch.float16 and is_replayable(recipe)
         if self.replays:
             # A graph reads the rates from the device, since it would keep a number as it was.
@@ -44,7 +45,7 @@ class Stepper:
 
     def __call__(self, index: int, passes: list[tuple[Any, float]], lr_factor: float = 1.0) -> Step:
         """Learn from a batch, at `lr_factor` times the recipe's rates."""
-        step = Step(index, passes, self.accelerator, self.dtype, self.scaler)
+        step = Step(index, passes, self.state, self.dtype, self.scaler)
         if not self.replays:
             self._set_rates([rate * lr_factor for rate in self.rates])
             self.recipe.step(step)
@@ -71,6 +72,7 @@ class Stepper:
     def _record(self, step: Step) -> "_Recording":
         passes = [([each.clone() for each in batch], share) for batch, share in step.passes]
         graph, recorded = torch.cuda.CUDAGraph(), replace(step, passes=passes, losses={})
+        graph.register_generator_state(rng.generator_on(self.state.device))
         try:
             with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
                 self.recipe.step(recorded)

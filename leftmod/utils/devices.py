@@ -8,7 +8,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     elif device.type == "cpu":
-        native = torch.cpu._is_avx512_bf16_supported()
+        native = torch.cpu.get_capabilities().get("avx512_bf16", False)
     else:
         native = False
     return torch.bfloat16 if native else torch.float32
@@ -25,3 +25,8 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
 
 def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def poolable(images: torch.Tensor) -> torch.Tensor:
+    """On MPS, average pooling's gradient is wrong for channels last (pytorch issue 175190)."""
+    return images.contiguous() if images.is_mps else images

@@ -12,7 +12,6 @@ def digest(*tensors: Tensor, label: str = "") -> str:
     for tensor in tensors:
         hashed.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
         for rows in torch.atleast_1d(tensor.detach()).split(256):
-            # A copy, since a weight that NumPy has seen can no longer be watched for writes.
             copy = rows.to("cpu", memory_format=torch.contiguous_format, copy=True)
             hashed.update(copy.view(torch.uint8).numpy().data)
     return hashed.hexdigest()[:32]

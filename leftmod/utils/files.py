@@ -1,11 +1,15 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
+import errno
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+SCRATCH = f".{'[0-9a-f]' * 32}*"  # A glob for what `replacing` writes to.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class DamagedError(ValueError):
@@ -43,6 +47,13 @@ def replacing(path: Path, outdated: Iterable[Path] = ()) -> Iterator[Path]:
             target = path / written.relative_to(scratch)
             target.parent.mkdir(parents=True, exist_ok=True)
             written.replace(target)
+    except Exception as error:
+        # torch raises a RuntimeError for a failed write, and safetensors an error of its own.
+        cause = f"{error.__context__ if isinstance(error, RuntimeError) else ''} {error}"
+        if full := next((n for n in _NO_ROOM if os.strerror(n) in cause), None):
+            advice = f"Cannot write {path} ({os.strerror(full)}). Free some space, and run again"
+            raise OSError(full, advice) from error
+        raise
     finally:
         _remove(scratch)
 
@@ -54,7 +65,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def remove_scratch(folder: Path, suffix: str = "") -> None:
     """Delete what killed writers left behind. No other may be at work on such files."""
-    for path in folder.glob(f".{'[0-9a-f]' * 32}*{suffix}"):
+    for path in folder.glob(SCRATCH + suffix):
         _remove(path)
 
 

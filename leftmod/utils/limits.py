@@ -13,10 +13,14 @@ MAX_LAYERS = 256  # In one list of a network's layers.
 MAX_PICKLE_OPERATIONS = 2_000_000
 
 
+class LimitError(ValueError):
+    """The input may well be sound, and is too large."""
+
+
 def require_at_most(path: Path, most: int, size: int | None = None) -> None:
     """`size` is what the file unpacks to, if that is not its size on disk."""
     if (size := path.stat().st_size if size is None else size) > most:
-        raise ValueError(
+        raise LimitError(
             f"{path} holds {size:,} bytes, and the limit for such a file is {most:,}. "
             "Check that it is the file that you meant."
         )

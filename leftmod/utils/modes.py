@@ -1,31 +1,34 @@
-"""How a module runs, and changing that for a while."""
+"""Changing how a module runs, for a while."""
 
+import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import nn
-from torch.autograd import forward_ad
 
-
-def is_eager() -> bool:
-    """Whether operations just run: nothing compiles, traces, transforms or counts them."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
-        return False
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return not (transformed or torch._C._len_torch_dispatch_stack())
+# Held while a model's modules, modes or tasks change, or are listed. No forward pass holds it.
+LOCK = threading.RLock()
+_evaluators: Counter[nn.Module] = Counter()
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run in eval mode, and then give each submodule its own mode back."""
-    modes = {module: vars(module)["training"] for module in model.modules()}
-    model.eval()
+    """Run in eval mode. Each submodule gets its own mode back when the last thread is done."""
+    with LOCK:
+        held = [each for each in model.modules() if each.training or each in _evaluators]
+        _evaluators.update(held)
+        for module in held:
+            module.training = False
     try:
         yield
     finally:
-        for module, training in modes.items():
-            module.training = training
+        with LOCK:
+            _evaluators.subtract(held)
+            for module in held:
+                if not _evaluators[module]:
+                    del _evaluators[module]
+                    module.training = True
 
 
 @contextmanager

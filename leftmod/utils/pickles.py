@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leftmod.utils.limits import MAX_PICKLE_OPERATIONS
+from leftmod.utils.limits import MAX_PICKLE_OPERATIONS, LimitError
 
 
 class Record(dict[str, Any]):
@@ -134,8 +134,12 @@ def _next_pickle(content: io.BytesIO) -> tuple[Any, dict[str, Tensor]]:
     # The unpickler allocates whatever a length or a memo index asks for, so those are checked.
     argument: Any
     for count, (operation, argument, _) in enumerate(pickletools.genops(content)):
-        if count > MAX_PICKLE_OPERATIONS or ("PUT" in operation.name and argument > count + 1):
-            raise pickle.UnpicklingError("The pickle is larger than any network's.")
+        if count > MAX_PICKLE_OPERATIONS:
+            raise LimitError(
+                f"it has over {MAX_PICKLE_OPERATIONS:,} operations, which is the limit"
+            )
+        if "PUT" in operation.name and argument > count + 1:
+            raise pickle.UnpicklingError("A memo index is larger than the pickle.")
     content.seek(start)
     unpickler = _Unpickler(content)
     return unpickler.load(), unpickler.storages

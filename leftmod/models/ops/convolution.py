@@ -16,7 +16,7 @@ from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
 from leftmod.models.ops import winograd
-from leftmod.utils.modes import is_eager
+from leftmod.utils.private import is_batched, is_eager
 
 # Input, weight and output are three roles in one trilinear form. Any two give the third.
 _INPUT, _WEIGHT, _OUTPUT = range(3)
@@ -112,7 +112,7 @@ def _third(form: _Form, role: int, given: dict[int, Tensor]) -> Tensor:
     Each of them gets its own node in the graph, so a gradient that nobody asks for costs nothing.
     """
     first, second = sorted(given)
-    if any(map(torch._C._functorch.is_legacy_batchedtensor, given.values())):
+    if any(map(is_batched, given.values())):
         return form.give(role, given[first], given[second], fast=False)  # `is_grads_batched`
     result = _Edge.apply(given[first], form, (first, role), given, None)
     if given[second].requires_grad and torch.is_grad_enabled():

@@ -24,6 +24,7 @@ from leftmod.models.stylegan2.layers import (
 )
 from leftmod.models.stylegan2.resample import blur, channels_last, upsample
 from leftmod.models.stylegan2.styled import StyledGenerator
+from leftmod.utils import rng
 
 # On a CPU, small feature maps go fastest as a batch, and maps of this size one image at a time.
 LARGE_MAP = 2**21
@@ -81,7 +82,7 @@ class StyledConv(nn.Module):
             x = (x.mul if x.requires_grad else x.mul_)(scale.to(x.dtype)).add_(bias[:, None, None])
         if self.noise_strength is not None:
             if noise is None:
-                noise = torch.randn_like(x[:, :1]) if self.training else self.stored_noise
+                noise = rng.randn_like(x[:, :1]) if self.training else self.stored_noise
             x.add_((noise * (self.noise_strength * ACTIVATION_GAIN)).to(x.dtype))
         return clamped(F.leaky_relu_(x, SLOPE), self.clamp)
 

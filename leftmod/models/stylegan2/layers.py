@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from leftmod.models.ops.convolution import conv3x3
 from leftmod.models.stylegan2.resample import blur
+from leftmod.utils import rng
 
 SLOPE = 0.2
 ACTIVATION_GAIN = math.sqrt(2)
@@ -21,7 +22,7 @@ EPSILON = 1e-8
 def normal(*shape: int, std: float = 1) -> Tensor:
     """Random numbers, except on the meta device, where drawing them would import torch.compile."""
     tensor = torch.empty(shape)
-    return tensor if tensor.is_meta else tensor.normal_(std=std)
+    return tensor if tensor.is_meta else rng.normal_(tensor, std=std)
 
 
 def clamped(x: Tensor, limit: float | None) -> Tensor:

@@ -20,7 +20,7 @@ from leftmod.models.stylegan2.resample import upsample
 from leftmod.models.stylegan2.styled import StyledGenerator
 from leftmod.models.styleswin.attention import WindowAttention
 from leftmod.models.styleswin.pieces import pieces, tokenwise
-from leftmod.utils.modes import is_eager
+from leftmod.utils.private import is_eager
 
 
 @dataclass(frozen=True, kw_only=True)

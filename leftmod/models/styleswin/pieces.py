@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from leftmod.utils.modes import is_eager
+from leftmod.utils.private import is_eager
 
 VALUES_AT_ONCE = 2**20
 

@@ -12,6 +12,7 @@ from leftmod.recipes import gan
 from leftmod.recipes.few_shot.base import FewShot
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
+from leftmod.utils import rng
 from leftmod.utils.modes import frozen
 
 RATE = 0.002
@@ -35,7 +36,7 @@ class Anchored(FewShot):
     ) -> None:
         super().__init__(generator, shots, flip=settings.flip is not False)
         self.patches = PatchDiscriminator(discriminator, taps_from_32(discriminator)[:1])
-        self.register_buffer("anchors", torch.randn(ANCHORS, self.view.z_dim))
+        self.register_buffer("anchors", rng.randn(ANCHORS, self.view.z_dim))
         self.register_buffer("mean_path_length", torch.zeros(()))
         # The published rate is in stored units, and the mapping stores its weights 100 times
         # larger. Ours is relative to the weights, so its additive terms are slowed to match.
@@ -92,8 +93,8 @@ class Anchored(FewShot):
     def draw(self, count: int, anchored: bool) -> Tensor:
         if not anchored:
             return self.view.draw(gan.mixed_styles(self.view, count, MIXING))
-        z = self.anchors[torch.randint(ANCHORS, (count,), device=self.anchors.device)]
-        return self.view.draw(self.view.styles(z + ANCHOR_SPREAD * torch.randn_like(z)))
+        z = self.anchors[rng.randint(ANCHORS, (count,), device=self.anchors.device)]
+        return self.view.draw(self.view.styles(z + ANCHOR_SPREAD * rng.randn_like(z)))
 
     @abstractmethod
     def diversity_losses(self) -> Losses:
@@ -104,6 +105,6 @@ class Anchored(FewShot):
         w = gan.mixed_styles(self.view, count, MIXING).requires_grad_()
         with sdpa_kernel(SDPBackend.MATH):  # The fused kernels have no second derivative.
             images = self.view.draw(w)
-        direction = torch.randn_like(images) / images.shape[2:].numel() ** 0.5
+        direction = rng.randn_like(images) / images.shape[2:].numel() ** 0.5
         (gradient,) = torch.autograd.grad((images * direction).sum(), w, create_graph=True)
         return gradient.square().sum(2).mean(1).sqrt()

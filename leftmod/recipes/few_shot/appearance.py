@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 from leftmod.models.patches import Trunk, tapped
 from leftmod.recipes.few_shot.sliced import SlicedDistance
+from leftmod.utils import rng
+from leftmod.utils.devices import poolable
 
 POINTS = 512  # At most, from each image at each scale.
 REAL_POINTS = 8192  # From all shots together.
@@ -40,7 +42,7 @@ class Appearance(nn.Module):
         count = REAL_POINTS // len(shots)
         parts = [_points(batch, maps(batch), count) for batch in shots.split(batch_size)]
         colours = torch.cat([part["colours"][0] for part in parts])
-        chosen = torch.randint(len(colours), (PALETTE_SIZE,), device=colours.device)
+        chosen = rng.randint(len(colours), (PALETTE_SIZE,), device=colours.device)
         self.register_buffer("palette", colours[chosen], persistent=False)
         self.distances = nn.ModuleDict()
         for kind in parts[0]:
@@ -71,7 +73,7 @@ def _points(images: Tensor, maps: list[Tensor], count: int) -> dict[str, list[Te
     """Return [points, channels] at each scale, from `count` places or fewer in each image."""
     pyramid = [images]
     while min(pyramid[-1].shape[2:]) >= 2 * SMALLEST_IMAGE:
-        pyramid.append(F.avg_pool2d(pyramid[-1], 2))
+        pyramid.append(F.avg_pool2d(poolable(pyramid[-1]), 2))
     return {
         "colours": [_patches(images, 1, count)],
         "patches": [_patches(level, 3, count) for level in pyramid],
@@ -85,7 +87,7 @@ def _patches(x: Tensor, side: int, count: int) -> Tensor:
     indices = torch.arange(height * width, device=x.device).view(height, width)
     corners = indices[: height - side + 1, : width - side + 1].flatten()
     if len(corners) > count:
-        corners = corners[torch.randint(len(corners), (count,), device=x.device)]
+        corners = corners[rng.randint(len(corners), (count,), device=x.device)]
     chosen = (corners[:, None] + indices[:side, :side].flatten()).flatten()
     points = x.permute(0, 2, 3, 1).flatten(1, 2).index_select(1, chosen)
     return points.view(len(x) * len(corners), -1)

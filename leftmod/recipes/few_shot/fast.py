@@ -31,9 +31,10 @@ from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
 from leftmod.training.processes import from_main
 from leftmod.training.schedules import trapezoid
+from leftmod.utils import rng
 from leftmod.utils.devices import computing_in, fastest_dtype
 from leftmod.utils.modes import evaluating
-from leftmod.utils.seeding import seeded
+from leftmod.utils.seeding import may_draw, seeded
 
 WEIGHTS = {"colours": 2, "patches": 4, "features": 2.5, "palette": 5}
 WEIGHTS |= {"lines": 2.5, "twins": 2, "mapping": 1}
@@ -73,7 +74,7 @@ class Fast(FewShot):
         self.base = self.view.frozen_copy()
         self.maps = FeatureMaps(discriminator.to(device))
         self.shapes = shapes = LOOSE if settings.keep_shapes is False else KEPT
-        real = to_float(shots[torch.randperm(len(shots))[:MAX_SHOTS]]).to(device)
+        real = to_float(shots[rng.randperm(len(shots))[:MAX_SHOTS]]).to(device)
         real = torch.cat([real, real.flip(3)]) if settings.flip else real
         mapping = dict.fromkeys(self.view.mapping_parameters().values())
         layers = _by_layer(generator, [p for p in self.trained() if p not in mapping])
@@ -146,7 +147,10 @@ class Fast(FewShot):
     def check(self, step: Step) -> Losses:
         """Measure the same latents each time, and keep the adapter if it is the best so far."""
         distances, samples = [], []
-        with seeded(0, device=self.polarity.device), evaluating(self.generator):
+        with (
+            seeded(0, device=self.polarity.device, shared=may_draw(self)),
+            evaluating(self.generator),
+        ):
             for z in self.view.latents(min(CHECKED, 8 + self.steps)).split(self.batch_size):
                 images = self.view.draw(self.view.styles(z)).float().clamp(-1, 1)
                 styles, shots = self.twins.draw(len(z))

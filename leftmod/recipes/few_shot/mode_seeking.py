@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leftmod.settings import MODE_TERMS
-from leftmod.utils.modes import is_eager
+from leftmod.utils.private import is_eager
 
 _CPU_DIFFERENCES, _GPU_DIFFERENCES = 2**18, 2**26  # At once.
 

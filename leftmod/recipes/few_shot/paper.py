@@ -10,6 +10,7 @@ from leftmod.recipes.few_shot.anchored import Anchored
 from leftmod.recipes.few_shot.mode_seeking import mode_seeking_loss
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses
+from leftmod.utils import rng
 
 MODE_SAMPLES = 16  # In every pass, however the batch is split: fewer would seldom form pairs.
 MAX_CLUSTERS = 16  # Among many more, two samples would seldom share a cluster.
@@ -28,7 +29,7 @@ class Paper(Anchored):
             raise ValueError("This base shows no styles or features. Add images to --mode-terms.")
         device = self.view.weight.device
         self.lpips = LPIPS().to(device)
-        centres = shots[torch.randperm(len(shots))[:MAX_CLUSTERS]].to(device)
+        centres = shots[rng.randperm(len(shots))[:MAX_CLUSTERS]].to(device)
         self.register_buffer("centres", self.lpips(to_float(centres)), persistent=False)
 
     def diversity_losses(self) -> Losses:

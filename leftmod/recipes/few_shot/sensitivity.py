@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from leftmod.inference.view import GeneratorView
 from leftmod.recipes.few_shot.structure import shrunk
+from leftmod.utils import rng
 
 MAX_RATE = 0.06
 LINE_SPEED = 0.12  # How far a step of random signs may move the lines, whose own length is one.
@@ -38,7 +39,7 @@ def _norms(view: GeneratorView, layers: list[list[Tensor]], count: int) -> Tenso
     """
     grey = shrunk(view.draw(view.styles(view.latents(count)))).mean(1, keepdim=True)
     lines = F.normalize((_blurred(grey, 3) - _blurred(grey, 11)).flatten(1), eps=1e-3)
-    probe = (lines * torch.randn_like(lines)).sum() / count**0.5
+    probe = (lines * rng.randn_like(lines)).sum() / count**0.5
     parameters = [parameter for layer in layers for parameter in layer]
     gradients = iter(torch.autograd.grad(probe, parameters, materialize_grads=True))
     joined = [torch.cat([next(gradients).flatten() for _ in layer]) for layer in layers]

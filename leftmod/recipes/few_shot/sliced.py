@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.utils import rng
+
 DIRECTIONS, USED = 192, 48  # Each call uses a random part of them.
 QUANTILES, BINS = 512, 256
 # Directions in which the real points barely vary would otherwise count without limit.
@@ -28,8 +30,8 @@ class SlicedDistance(nn.Module):
         centred = (real - real.mean(0)).cpu()
         variances, axes = torch.linalg.eigh(centred.T @ centred / len(real))
         variances = variances.clamp(min=0) + LEAST_VARIANCE * variances.mean() + TINY**2
-        scales = variances ** (-0.5 * torch.rand(DIRECTIONS, 1))
-        directions = F.normalize(torch.randn_like(scales) * scales @ axes.T).to(real)
+        scales = variances ** (-0.5 * rng.rand(DIRECTIONS, 1))
+        directions = F.normalize(rng.randn_like(scales) * scales @ axes.T).to(real)
         ordered = (directions @ real.T).sort().values
         spreads = ordered.std(1, correction=0, keepdim=True)
         spreads += LEAST_SPREAD * spreads.mean() + FLOOR
@@ -38,7 +40,7 @@ class SlicedDistance(nn.Module):
         self.register_buffer("quantiles", ordered[:, ranks.long()] / spreads, persistent=False)
 
     def forward(self, points: Tensor) -> Tensor:
-        used = torch.randint(DIRECTIONS, (USED,), device=points.device)
+        used = rng.randint(DIRECTIONS, (USED,), device=points.device)
         with torch.autocast(points.device.type, enabled=False):
             values = self.directions[used] @ points.float().T
             ranks = (_shares_below(values.detach()) * QUANTILES).long().clamp_(max=QUANTILES - 1)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from leftmod.utils.devices import poolable
+
 COMPARED_AT = 64  # Pixels a side.
 FLAT = 0.003  # A window whose variance is below this has no line in it.
 MASS_SHARE = 0.25
@@ -13,13 +15,16 @@ def shrunk(images: Tensor) -> Tensor:
     """Return images at the size at which they are compared, whatever the base's size."""
     if images.shape[2] <= COMPARED_AT:
         return images.float()
-    return F.adaptive_avg_pool2d(images.float(), COMPARED_AT)
+    return F.adaptive_avg_pool2d(poolable(images.float()), COMPARED_AT)
 
 
 def line_loss(images: Tensor, guides: Tensor) -> Tensor:
     """Ask for strokes, and masses such as hair, where the guides have them, in any contrast."""
     pair = torch.cat([shrunk(x).mean(1, keepdim=True) for x in (images, guides)], dim=1)
-    strokes, masses = _correlation(pair), _correlation(F.avg_pool2d(pair, 4, ceil_mode=True))
+    strokes, masses = (
+        _correlation(pair),
+        _correlation(F.avg_pool2d(poolable(pair), 4, ceil_mode=True)),
+    )
     return 1 - strokes.lerp(masses, MASS_SHARE)
 
 
@@ -27,6 +32,6 @@ def _correlation(pair: Tensor) -> Tensor:
     """Return the mean correlation of two channels within 7x7 windows: SSIM's structure term."""
     a, b = pair.split(1, dim=1)
     moments = F.pad(torch.cat([a, b, a * a, b * b, a * b], dim=1), (3, 3, 3, 3), mode="replicate")
-    a, b, aa, bb, ab = F.avg_pool2d(moments, 7, stride=2).unbind(1)
+    a, b, aa, bb, ab = F.avg_pool2d(poolable(moments), 7, stride=2).unbind(1)
     spreads = (aa - a * a + FLAT) * (bb - b * b + FLAT)
     return ((ab - a * b + FLAT) * spreads.rsqrt()).mean()

@@ -7,6 +7,7 @@ from leftmod.images import to_float, to_levels
 from leftmod.inference.view import GeneratorView, style_axes
 from leftmod.recipes.few_shot.appearance import FeatureMaps
 from leftmod.recipes.few_shot.survey import Survey
+from leftmod.utils import rng
 
 SPREAD_SAMPLES = 1024
 START_TRUNCATION, PROJECTION_RATE, PROJECTION_PRIOR = 0.7, 0.1, 0.05
@@ -73,9 +74,9 @@ class Twins(nn.Module):
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         """Return styles [count, w_dim] near some twins', and those twins' shots."""
-        chosen = torch.randint(len(self.shots), (count,), device=self.shots.device)
+        chosen = rng.randint(len(self.shots), (count,), device=self.shots.device)
         drifts = (self.drifts - self.drifts.mean(0))[chosen]
-        styles = self._moved(self.projected[chosen], drifts + JITTER * torch.randn_like(drifts))
+        styles = self._moved(self.projected[chosen], drifts + JITTER * rng.randn_like(drifts))
         return styles, to_float(self.shots[chosen])
 
     def loss(self, drawn: list[Tensor], shots: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod.utils import rng
+
 Bounds = list[tuple[float, float]]  # A cell's lower and upper quantile on each axis.
 
 
@@ -66,7 +68,7 @@ class Cells(nn.Module):
     def forward(self, traits: Tensor) -> Tensor:
         """Draw a latent [batch, z_dim] from inside each row's cells."""
         low, high = self.low[traits].amax(1), self.high[traits].amin(1)
-        quantiles = low.lerp(high, torch.rand_like(low)).clamp(1e-6, 1 - 1e-6)
+        quantiles = low.lerp(high, rng.rand_like(low)).clamp(1e-6, 1 - 1e-6)
         z = 2**0.5 * torch.erfinv(2 * quantiles - 1)
         # The mapping scales a latent to unit mean square. The free axes take up the slack, so
         # that the scaling moves no latent out of its cell.

@@ -23,6 +23,7 @@ from leftmod.settings import LEAST_PROJECTED, SMALL_SET, PretrainSettings
 from leftmod.training import Losses, Recipe, Step
 from leftmod.training.checkpoint import saved_run
 from leftmod.training.schedules import trapezoid
+from leftmod.utils import rng
 from leftmod.utils.digest import digest
 from leftmod.utils.seeding import seeded
 
@@ -100,7 +101,7 @@ class FromScratch(Recipe):
         self.view, self.augmented, self.flip = GeneratorView(generator), augmented, settings.flip
         side = self.view.size[0]
         self.r1_weight = gan.r1_weight((side, side), settings.batch_size)
-        self.register_buffer("preview", torch.randn(60, self.view.z_dim))
+        self.register_buffer("preview", rng.randn(60, self.view.z_dim))
         self.optimizers = [
             gan.adam(self.averaged(), RATE),
             gan.adam(discriminator.parameters(), RATE),

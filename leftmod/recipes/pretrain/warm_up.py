@@ -24,6 +24,7 @@ from leftmod.recipes.pretrain.cells import Cells
 from leftmod.training import Losses, Recipe, Step
 from leftmod.training.muon import Muon
 from leftmod.training.schedules import trapezoid
+from leftmod.utils import rng
 
 
 def pixel_loss(drawn: Tensor, real: Tensor) -> Tensor:
@@ -37,7 +38,7 @@ class SynthesisWarmUp(Recipe):
         super().__init__()
         self.synthesis = synthesis = generator.synthesis
         self.view, self.traits = GeneratorView(generator), traits
-        styles = torch.randn(int(traits.max()) + 1, generator.config.w_dim) / traits.shape[1] ** 0.5
+        styles = rng.randn(int(traits.max()) + 1, generator.config.w_dim) / traits.shape[1] ** 0.5
         self.styles = nn.Parameter(styles)
         for name, parameter in synthesis.to_rgbs.named_parameters():
             if "affine" not in name:
@@ -58,10 +59,10 @@ class SynthesisWarmUp(Recipe):
 
     def losses(self, images: Tensor, traits: Tensor) -> Losses:
         # Near a cell's edge the mapping will blend two values. Learn to draw the stronger one.
-        others = self.traits[torch.randint(len(self.traits), (len(traits),))].to(traits.device)
-        blend = 0.4 * torch.rand(*traits.shape, 1, device=traits.device) ** 6
+        others = self.traits[rng.randint(len(self.traits), (len(traits),))].to(traits.device)
+        blend = 0.4 * rng.rand(*traits.shape, 1, device=traits.device) ** 6
         w = self.styles[traits].lerp(self.styles[others], blend).sum(1)
-        w = w + 0.05 * torch.randn_like(w)
+        w = w + 0.05 * rng.randn_like(w)
         return {"pixels": pixel_loss(self.view.draw(w), to_float(images))}
 
     def lr_schedule(self, progress: float) -> float:
@@ -98,13 +99,11 @@ class MappingWarmUp(Recipe):
             # Each unit of the first layer bends on one axis, as the cells' edges do, and stays so.
             units = torch.arange(len(first.weight))
             first.weight.zero_()
-            first.weight[units, units % cells.axes] = (
-                4 / first.gain * torch.randn(len(units)).sign()
-            )
-            first.bias.normal_(std=1.5 / first.bias_gain)
+            first.weight[units, units % cells.axes] = 4 / first.gain * rng.randn(len(units)).sign()
+            rng.normal_(first.bias, std=1.5 / first.bias_gain)
         self.register_buffer("styles", styles)
         self.register_buffer("offset", offset)
-        self.register_buffer("preview", torch.randn(60, generator.z_dim))
+        self.register_buffer("preview", rng.randn(60, generator.z_dim))
         # The mapping stores its numbers 100 times larger, so its steps are too.
         biases = [layer.bias for layer in (first, *layers)]
         self.optimizers = [

@@ -1,0 +1,59 @@
+"""Seeing a model through the wrappers of torch and PEFT, whose names are not the model's own."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+_INNER = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def bare(model: nn.Module) -> nn.Module:
+    """Return the module inside any wrappers."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            f"A {type(model).__name__} is not a torch module. Of a diffusers pipeline, pass "
+            "`pipeline.unet`. To open a file or a repo, call leftmod.load_generator."
+        )
+    inner = _inner(model)
+    return model if inner is None else bare(model.get_submodule(inner))
+
+
+def named_layers(model: nn.Module, with_peft: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module under the name that it has in the unwrapped model.
+
+    The modules that PEFT adds, such as a LoRA's matrices, are left out unless `with_peft`.
+    """
+    seen: set[nn.Module] = set()
+
+    def walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        if module in seen:
+            return
+        seen.add(module)
+        if (inner := _inner(module)) is None:
+            yield path, module
+        for name, child in module._modules.items():
+            if child is not None and name == inner:
+                yield from walk(path, child)
+            elif child is not None and (inner is None or with_peft):
+                yield from walk(f"{path}.{name}" if path else name, child)
+
+    return walk("", model)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gather a sharded tensor, which every process must then do. Return any other as it is."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def is_peft(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+
+
+def _inner(module: nn.Module) -> str | None:
+    """Return the name of the child that a wrapper stands for."""
+    names: tuple[str, ...] = _INNER
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        names = ("module",)
+    elif module._modules and is_peft(module):
+        names = ("base_model", "model", "base_layer", "original_module")
+    return next((name for name in names if name in module._modules), None)
