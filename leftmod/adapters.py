@@ -21,7 +21,7 @@ from leftmod.injection import attach, detach, freeze, is_fused, require_unfused,
 from leftmod.modulators import Design, Modulator, Notes
 from leftmod.switch import Switch, compute, scopes
 from leftmod.switch.scopes import Choice, Kept, Scope
-from leftmod.targets import Patterns, Target, find_targets
+from leftmod.targets import Patterns, Target, find_targets, from_offload_hook
 from leftmod.utils.modes import LOCK
 from leftmod.utils.names import some_of
 from leftmod.utils.origin import forget_origin
@@ -30,6 +30,10 @@ from leftmod.utils.wrappers import named_layers
 
 Blend = str | Mapping[str, float] | None
 Resolutions = Mapping[str, tuple[int, int]] | None
+_OFFLOADED = (
+    "Accelerate offloads whole blocks of this model (preload_module_classes), with the factors that "
+    "were active then. Add the tasks before offloading, and choose among them with use_adapter."
+)
 
 
 def wrap[Model: nn.Module](
@@ -89,6 +93,8 @@ def install(
             )
         for attention in filter(is_fused, model.modules()):
             require_unfused(attention, holders)
+        if _offloaded_blocks(model):
+            raise ValueError(_OFFLOADED)
         freeze(model)
         newest = (next(reversed(switch.tasks.values())) for switch in switches)
         notes.serial = 1 + max((entry.notes.serial for entry in newest), default=0)
@@ -133,7 +139,19 @@ def set_adapter(model: nn.Module, task: Blend, *, resolutions: Resolutions = Non
         >>> leftmod.set_adapter(generator, {"sketches": 0.5, "neon": 0.5})
     """
     with LOCK:
-        _activate(_blends(model, task, resolutions))
+        blends = _blends(model, task, resolutions)
+        for switch in (each for block in _offloaded_blocks(model) for each in _switches(block)):
+            if [task for task in blends[switch] if task in switch.tasks] != list(switch.blend):
+                raise ValueError(_OFFLOADED)
+        _activate(blends)
+
+
+def _offloaded_blocks(model: nn.Module) -> list[nn.Module]:
+    """Return the blocks in which Accelerate would overwrite one task's factors with another's."""
+    hooked = (each for each in model.modules() if "_hf_hook" in vars(each))
+    return [
+        m for m in hooked if all(from_offload_hook(m, n) for n in ("offload", "place_submodules"))
+    ]
 
 
 def _activate(blends: Mapping[Switch, Mapping[str, float]]) -> None:

@@ -24,6 +24,10 @@ from leftmod.utils.wrappers import is_peft
 
 # These shard, move and offload parameters, and read `layer.weight` only to put it back.
 _STORAGE_MANAGERS = ("torch.distributed.fsdp.", "accelerate.")
+_REPARAMETRISERS = (
+    "torch.nn.utils.parametrize.register_parametrization",
+    "torch.nn.utils.weight_norm.apply",
+)
 SUFFIX = "_left"  # The switch of `weight` is the submodule `weight_left`.
 _WAS_TRAINABLE = "_left_was_trainable"
 # Buffers that a forward pass in training mode updates: those of batch and instance norm, of
@@ -125,8 +129,11 @@ def _property(plain: type[nn.Module], name: str) -> property:
         if name == "training":
             return False
         base = base_tensor(layer, name)
-        if not torch.compiler.is_dynamo_compiling() and _caller().startswith(_STORAGE_MANAGERS):
+        caller = "" if torch.compiler.is_dynamo_compiling() else _caller()
+        if caller.startswith(_STORAGE_MANAGERS):
             return base
+        if caller in _REPARAMETRISERS:
+            raise RuntimeError("That would drop the layer's adapters. Call it before leftmod.wrap.")
         return layer._modules[name + SUFFIX].forward(base, private.is_sharded(layer))
 
     def write(layer: nn.Module, value: Any) -> None:

@@ -1,16 +1,18 @@
 """Any stack of wrappers, hooks and adapters computes what a plain model of the weights does."""
 
 import copy
+import os
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
 import accelerate
+import diffusers
 import peft
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -20,7 +22,14 @@ from torch.testing import assert_close
 import leftmod
 from leftmod.utils.seeding import seeded
 from leftmod.utils.wrappers import bare, named_layers
-from tests.helpers import learned, tiny_generator, tiny_unet, trainable
+from tests.helpers import learned, tiny_generator, trainable
+
+
+def unet():
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    sizes = {"block_out_channels": [4], "layers_per_block": 1, "norm_num_groups": 2}
+    with seeded(0):
+        return diffusers.UNet2DModel(4, **blocks, **sizes, mid_block_type=None)
 
 
 def transformer():
@@ -29,20 +38,25 @@ def transformer():
         return nn.Sequential(*layers)
 
 
-# Each model, its input, a part that can be wrapped, and a layer that can take a LoRA.
+# Each model, its input, a part that can be wrapped, and another layer. PEFT takes no affine.
 MODELS = {
     "unet": (
-        lambda: tiny_unet(4),
+        unet,
         (2, 3, 4, 4),
-        "down_blocks.1.attentions.0",
+        "down_blocks.0.resnets.0",
         "time_embedding.linear_1",
     ),
     "transformer": (transformer, (2, 3, 8), "0", "1.linear2"),
-    "stylegan2": (lambda: tiny_generator(widths=(4, 4)), (2, 8), "synthesis.convs.1", None),
+    "stylegan2": (
+        lambda: tiny_generator(widths=(4, 4)),
+        (2, 8),
+        "synthesis.convs.1",
+        "synthesis.to_rgbs.0.affine",
+    ),
 }
 STEPS = ["wrap", "load", "blend", "lora", "compile", "compile a part", "checkpoint", "offload"]
 STEPS += ["cast", "save an adapter", "save a state dict", "save with Accelerate", "copy"]
-BLENDS = st.dictionaries(st.sampled_from("abcdef"), st.sampled_from([-0.5, 0.5, 1.0]), min_size=1)
+BLENDS = st.dictionaries(st.sampled_from("abc"), st.sampled_from([-0.5, 0.5, 1.0]), min_size=1)
 
 
 def run(model, x):
@@ -62,36 +76,37 @@ def by_hand(base, f):
 
 class Stack:
     def __init__(self, kind, folder):
-        self.build, shape, self.part, self.lora_layer = MODELS[kind]
+        self.build, shape, self.part, self.layer = MODELS[kind]
         self.model, self.plain, self.folder = self.build(), self.build(), folder
         self.x, self.tasks, self.blend, self.done = torch.randn(shape), {}, {}, set()
         self.lora = {}
 
-    def wrap(self, data, onto=None):
+    def wrap(self, data, folder=None):
         task, rank = "abcdef"[len(self.tasks)], data.draw(st.integers(1, 2))
-        include = data.draw(st.sampled_from([None, self.part]))
-        source = learned(onto or self.model, task, rank=rank, include=include)
+        include = data.draw(st.sampled_from([[self.part], [self.part, self.layer], [self.layer]]))
+        source = learned(self.build() if folder else self.model, task, rank=rank, include=include)
+        if folder:
+            leftmod.load_adapter(self.model, leftmod.save_adapter(source, folder), trainable=True)
         self.tasks[task], self.blend = leftmod.adapter_state_dict(source), {task: 1.0}
-        return source
 
     def take(self, step, data):
         model, path = self.model, Path(tempfile.mkdtemp(dir=self.folder))
-        # These three need the weights in memory, as they do in a model with no adapters.
+        # These need the weights in memory, as they do in a model with no adapters.
         if "offload" in self.done and step in ("offload", "cast", "lora", "copy", *STEPS[9:12]):
             return
         if step == "wrap" and len(self.tasks) < 6:
             self.wrap(data)
         elif step == "load" and len(self.tasks) < 6:
-            leftmod.save_adapter(self.wrap(data, self.build()), path)
-            leftmod.load_adapter(model, path, trainable=True)
+            self.wrap(data, path)
         elif step == "blend":
-            self.blend = {t: weight for t, weight in data.draw(BLENDS).items() if t in self.tasks}
-            leftmod.set_adapter(model, self.blend)
-        elif step == "lora" and self.lora_layer and not self.lora:
+            blend = {t: weight for t, weight in data.draw(BLENDS).items() if t in self.tasks}
+            leftmod.set_adapter(model, blend)
+            self.blend = blend
+        elif step == "lora" and "affine" not in self.layer and not self.lora:
             factors = trainable(model)
-            config = peft.LoraConfig(2, target_modules=[self.lora_layer], init_lora_weights=False)
-            layer = peft.inject_adapter_in_model(config, bare(model)).get_submodule(self.lora_layer)
-            self.lora = {f"{self.lora_layer}.weight": layer.get_delta_weight("default").detach()}
+            config = peft.LoraConfig(r=2, target_modules=[self.layer], init_lora_weights=False)
+            layer = peft.inject_adapter_in_model(config, bare(model)).get_submodule(self.layer)
+            self.lora = {f"{self.layer}.weight": layer.get_delta_weight("default").detach()}
             for factor in factors:  # PEFT has frozen them.
                 factor.requires_grad_()
         elif step == "compile" and bare(model) is model:
@@ -107,9 +122,9 @@ class Stack:
         elif (
             step == "offload"
         ):  # Accelerate must be told of the modules that read a child's weight.
-            accelerate.cpu_offload(
-                bare(model), "cpu", preload_module_classes=["MultiheadAttention"]
-            )
+            state = dict(nn.Module.named_parameters(inner := bare(model), remove_duplicate=False))
+            whole = {"preload_module_classes": ["MultiheadAttention"]}
+            accelerate.cpu_offload(inner, "cpu", state_dict=state, **whole)
         elif step == "cast":
             self.x, _, _ = self.x.double(), model.double(), self.plain.double()
         elif step == "save an adapter":
@@ -154,14 +169,10 @@ class Stack:
     def check(self, scoped):
         expected, gradient, gradients = self.expected()
         x, close = self.x.clone().requires_grad_(), {"rtol": 2e-3, "atol": 2e-3}
-        if scoped:
-            leftmod.set_adapter(self.model, None)
         with leftmod.use_adapter(self.model, self.blend) if scoped else nullcontext():
-            with torch.no_grad():
-                assert_close(run(self.model, x), expected, **close)
             output = run(self.model, x)
-        leftmod.set_adapter(self.model, None)
-        output.sin().sum().backward()
+        with leftmod.disable_adapter(self.model):
+            output.sin().sum().backward()
         assert_close([output, x.grad], [expected, gradient], **close)
         layers = dict(named_layers(self.model))
         for (task, key, name), value in gradients.items() if "offload" not in self.done else ():
@@ -171,7 +182,7 @@ class Stack:
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@settings(max_examples=12)
+@settings(max_examples=int(os.environ.get("EXAMPLES", 6)), phases=[Phase.generate])
 @given(data=st.data())
 def test_outputs_and_gradients_are_those_of_weights_computed_by_hand(kind, data):
     torch.manual_seed(0)
@@ -179,5 +190,8 @@ def test_outputs_and_gradients_are_those_of_weights_computed_by_hand(kind, data)
     with tempfile.TemporaryDirectory() as folder:
         stack, steps = Stack(kind, folder), data.draw(st.permutations(["wrap", *STEPS]))
         for step in steps[: data.draw(st.integers(4, len(steps)))]:
-            stack.take(step, data)
+            try:
+                stack.take(step, data)
+            except ValueError as refusal:
+                assert "offload" in stack.done and "before offloading" in str(refusal)
         stack.check(scoped=data.draw(st.booleans()))

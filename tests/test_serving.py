@@ -182,3 +182,19 @@ def test_a_compiled_generator_draws(generator):
     compiled = torch.compile(generator.train(), backend="eager")
     torch.testing.assert_close(leftmod.generate(compiled, [0], dtype=torch.float32), expected)
     assert generator.training
+
+
+def test_code_that_the_compiler_gives_up_on_still_follows_its_task():
+    class Awkward(nn.Linear):
+        def forward(self, x):
+            for _ in range(2):
+                torch._dynamo.graph_break()
+                x = x @ self.weight
+            return x
+
+    model, x = with_tasks(Awkward(4, 4), "ab"), torch.randn(2, 4)
+    expected = one_by_one(model, ["a", None, "b"], lambda m: m(x))
+    compiled = torch.compile(model, backend="eager")
+    for task, output in zip(["a", None, "b"], expected, strict=True):
+        with leftmod.use_adapter(model, task):
+            assert_same(compiled(x), output)

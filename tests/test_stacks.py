@@ -73,8 +73,10 @@ def test_a_weight_is_an_ordinary_tensor_to_read():
     assert_same(torch.autograd.grad(weight.sum(), weight)[0], torch.ones(4, 4))
     with pytest.raises(RuntimeError, match="disable_adapter"):
         layer.weight.requires_grad = True
-    with pytest.raises(RuntimeError, match="disable_adapter"):
-        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
+    for normalise in (nn.utils.weight_norm, nn.utils.parametrizations.spectral_norm):
+        with pytest.raises(RuntimeError, match=r"before leftmod\.wrap"):
+            normalise(layer)
+    assert_same(layer.weight, expected)
 
 
 def test_accelerate_and_assigning_loads_move_the_stored_weight():

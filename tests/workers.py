@@ -33,6 +33,8 @@ def train_in_parallel(folder):
     processes()
     switch_task_under_ddp()
     train_under_fsdp(Path(folder))
+    distributed.barrier()
+    os._exit(0)  # torch's caches hold on to the mesh, and so to Gloo's threads.
 
 
 def train_under_fsdp(folder):

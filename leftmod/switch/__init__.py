@@ -166,12 +166,17 @@ class _Window(ModuleType):
 
     @property
     def choice(self) -> Choice:
-        return self.switch().choice()  # type: ignore[union-attr]
+        # From now on, compiled code reads it without compiling the reader. Set up any sooner, that
+        # would import the compiler into every program.
+        reader = torch.compiler.disable(lambda window: window.switch().choice())
+        _Window.choice = property(reader)  # type: ignore[assignment, method-assign]
+        return self.choice
 
 
 def compute(base: Tensor, choice: Choice) -> Tensor:
     """Apply a choice to a base. The result is like the base, but never in float8."""
-    base = base.float() if base.dtype.itemsize == 1 else base
+    if not base.requires_grad:  # Casting hooks replace its data before the backward pass needs it.
+        base = base.detach().float() if base.dtype.itemsize == 1 else base.detach()
     with torch.autocast(base.device.type, enabled=False):
         if choice.strengths is None:
             result = choice.modulators[0](base)
