@@ -31,8 +31,8 @@ from leftmod.utils.wrappers import named_layers
 Blend = str | Mapping[str, float] | None
 Resolutions = Mapping[str, tuple[int, int]] | None
 _OFFLOADED = (
-    "Accelerate offloads whole blocks of this model (preload_module_classes), with the factors that "
-    "were active then. Add the tasks before offloading, and choose among them with use_adapter."
+    "Accelerate offloads whole blocks of this model (preload_module_classes), with their active "
+    "factors. Add the tasks before offloading, and choose among them with use_adapter."
 )
 
 
@@ -203,7 +203,7 @@ def scope_for(
     model: nn.Module, task: Blend | EllipsisType, resolutions: Resolutions = None
 ) -> Scope:
     """Open a scope for a task, or for `...`, one that holds on to what applies now."""
-    with LOCK:
+    with LOCK, torch.no_grad():
         if task is ...:
             choices = {switch: switch.choice() for switch in _switches(model)}
         elif isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
@@ -211,10 +211,8 @@ def scope_for(
         else:
             blends = _blends(model, task, resolutions)
             choices = {switch: switch.choose(blend) for switch, blend in blends.items()}
-        for switch, choice in choices.items():
-            if choice is not scopes.scoped(switch):
-                choice.kept = Kept()
-        return Scope(model, choices)
+        fresh = {s: replace(each, kept=Kept()) for s, each in choices.items() if each.kept is None}
+        return Scope(model, choices | fresh)
 
 
 def as_weights(task: Blend) -> dict[str, float]:

@@ -29,6 +29,7 @@ _REPARAMETRISERS = (
     "torch.nn.utils.weight_norm.apply",
 )
 SUFFIX = "_left"  # The switch of `weight` is the submodule `weight_left`.
+_WIDE = 2**16  # Weights, below which forming the adapted one is as fast.
 _WAS_TRAINABLE = "_left_was_trainable"
 # Buffers that a forward pass in training mode updates: those of batch and instance norm, of
 # spectral norm in both styles, and NVIDIA's mean style.
@@ -112,6 +113,8 @@ def _inject(layer: nn.Module, names: frozenset[str]) -> None:
 @cache
 def _subclass(plain: type, names: frozenset[str]) -> type[nn.Module]:
     members = {name: _OVERRIDES.get(name) or _property(plain, name) for name in names}
+    if "weight" in names and getattr(plain, "forward", None) is nn.Linear.forward:
+        members["forward"] = _linear
     members |= {"plain_class": plain, "injected": names, "__module__": plain.__module__}
     return type(plain.__name__, (Injected, plain), members)
 
@@ -143,6 +146,22 @@ def _property(plain: type[nn.Module], name: str) -> property:
             layer.__dict__[name] = value
 
     return property(read, write)
+
+
+def _linear(layer: Any, input: Tensor) -> Tensor:
+    """Train a wide layer at rank 1 in two matrix products, where a formed weight takes three."""
+    wide = layer.in_features * layer.out_features >= _WIDE
+    if wide and torch.is_grad_enabled() and not (private.is_sharded(layer) or input.is_nested):
+        choice = layer._modules["weight" + SUFFIX].choice()
+        if choice.strengths is None and [each.design.rank for each in choice.modulators] == [1]:
+            weight, modulator = base_tensor(layer, "weight"), choice.modulators[0]
+            if (
+                modulator.m_in.requires_grad
+                and weight.dtype.itemsize > 1
+                and "_hf_hook" not in modulator.__dict__
+            ):
+                return modulator.linear(input, weight, layer.bias)
+    return nn.Linear.forward(layer, input)
 
 
 def _save_pretrained(model: Any, *arguments: Any, **options: Any) -> Any:

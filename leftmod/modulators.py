@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from leftmod.utils import rng
 from leftmod.utils.limits import MAX_RANK
+from leftmod.utils.private import is_eager
 from leftmod.utils.seeding import seeded
 from leftmod.utils.wrappers import whole
 
@@ -161,11 +162,35 @@ class MatrixModulator(Modulator):
         return factors
 
     def forward(self, weight: Tensor) -> Tensor:
-        weight = (weight.T if self.layout.transposed else weight) * (self.m_out @ self.m_in.T)
+        base, gamma = weight.T if self.layout.transposed else weight, self.m_out @ self.m_in.T
+        weight = torch.mul(base, gamma, out=_spare(gamma, base))
         if self.design.additive:
             a_out = self._unit_of("a_out") * self.a_out
-            weight = torch.addmm(weight, a_out.to(weight), self.a_in.T.to(weight))
+            a_out, a_in = a_out.to(weight), self.a_in.T.to(weight)
+            weight = torch.addmm(weight, a_out, a_in, out=_spare(weight, weight, a_out, a_in))
         return weight.T if self.layout.transposed else weight
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Compute `F.linear(x, self(weight), bias)` at rank 1, without forming that weight.
+
+        It is m_out * W (m_in * x) + a_out (a_in . x) + b, which needs no gradient of W.
+        """
+        rows, m_out = x.reshape(-1, x.shape[-1]), self.m_out[:, 0]
+        # The bias goes into the product, so that a new adapter rounds just as the base does.
+        y = F.linear(
+            rows * self.m_in.T.to(x.dtype), weight, None if bias is None else bias.detach()
+        )
+        terms = [] if bias is None else [(y.new_ones(len(y)), bias - bias.detach() * m_out)]
+        if self.design.additive:
+            a_out = self._unit_of("a_out") * self.a_out
+            terms.append(((rows @ self.a_in.to(x.dtype))[:, 0], a_out[:, 0]))
+        y = y * m_out.to(y.dtype)
+        if terms:
+            left, right = (
+                torch.stack([t.to(y.dtype) for t in each]) for each in zip(*terms, strict=True)
+            )
+            y = y.addmm_(left.T, right)
+        return y.view(*x.shape[:-1], y.shape[1])
 
 
 class KernelModulator(Modulator):
@@ -203,18 +228,36 @@ class KernelModulator(Modulator):
 
     def forward(self, weight: Tensor) -> Tensor:
         groups, rank = self.layout.groups, self.design.rank
-        inner = torch.einsum("oq,sqk->sok", self.m_out, self.m_inst)
+        inner = self.m_out * self.m_inst if rank == 1 else self.m_out @ self.m_inst
         if self.design.additive:
             inner = inner + self.a1_out @ self.a1_inst.T
         inner = ACTIVATIONS[self.design.activation](inner).unflatten(1, (groups, -1))
         stored = "giok" if self.layout.transposed else "goik"
-        # In this order the inputs lie innermost, as they do in a channels-last weight.
-        gamma = torch.einsum(f"sgok,gis->{stored}", inner, self.m_in.view(groups, -1, rank))
-        result = weight.reshape(gamma.shape) * gamma
-        if self.design.additive:
-            offset = (self.a2_inst @ (self._unit_of("a2_in") * self.a2_in).T).T
-            result += offset.unflatten(0, (groups, -1)).unsqueeze(stored.index("o"))
+        simple = rank == groups == 1 and stored == "goik"
+        if simple and not weight.is_contiguous():  # Channels last, so the inputs lie innermost.
+            gamma = (inner[0, ..., None] * self.m_in.T).mT
+        elif simple and weight.is_cpu:
+            # Broadcasting over a short last axis is slow, so a product spreads m_in over it.
+            spread = torch.eye(inner.shape[3], dtype=inner.dtype, device="cpu")[:, None] * self.m_in
+            gamma = (inner[0] @ spread.flatten(1)).unflatten(2, spread.shape[1:])
+        else:
+            gamma = torch.einsum(f"sgok,gis->{stored}", inner, self.m_in.view(groups, -1, rank))
+        base = weight.reshape(gamma.shape)
+        if not self.design.additive:
+            return torch.mul(base, gamma, out=_spare(gamma, base)).reshape(weight.shape)
+        a2_in = self._unit_of("a2_in") * self.a2_in
+        offset = a2_in @ self.a2_inst.T if gamma.is_contiguous() else (self.a2_inst @ a2_in.T).T
+        offset = offset.unflatten(0, (groups, -1)).unsqueeze(stored.index("o"))
+        result = torch.addcmul(offset, base, gamma, out=_spare(gamma, base, offset))
         return result.reshape(weight.shape)
+
+
+def _spare(gamma: Tensor, base: Tensor, *others: Tensor) -> Tensor | None:
+    """Return `gamma` if a result may overwrite it, since fresh memory is slow to touch."""
+    if not is_eager() or type(base) is not Tensor or base.dtype != gamma.dtype:
+        return None
+    needed = any(each.requires_grad for each in (gamma, base, *others))
+    return None if needed or gamma.stride()[1:] != base.stride()[1:] else gamma
 
 
 def unit_of(weight: Tensor) -> float:

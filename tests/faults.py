@@ -29,6 +29,7 @@ STEPS, INTERVAL = 12, 3
 FAULTS = ("kill", "ctrl-c", "full")
 processes = multiprocessing.get_context("forkserver")
 HEAVY = ["leftmod.jobs.train", "leftmod.jobs.share", "torch._dynamo", "torch.utils.tensorboard"]
+HEAVY += ["diffusers.models.unets", "diffusers.models.autoencoders"]
 processes.set_forkserver_preload(["tests.faults", *HEAVY])
 
 

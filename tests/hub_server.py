@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -64,7 +65,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.fetched = {}, {}, set()
-        self.fault = None  # A status, or "down".
+        self.fault = None  # A status, "down" or "silent".
         self.corrupt = 0  # How many more downloads of weights to spoil.
         self.before_commit = lambda: None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -78,7 +79,8 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.trusted = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         self.extra, status = {}, 200
-        if self.server.fault == "down":
+        if self.server.fault in ("down", "silent"):
+            time.sleep(30 * (self.server.fault == "silent"))
             return
         try:
             if self.server.fault:

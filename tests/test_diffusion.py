@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 import leftmod
+from leftmod.formats.pipelines import from_pipeline
 from leftmod.models.diffusion import Diffusion
 from leftmod.recipes.diffusion import Denoising, FewShotDenoising
 from leftmod.settings import TrainSettings
@@ -199,3 +200,20 @@ def test_a_wide_unet_trains_with_gradient_checkpointing():
         gradients.append(model.unet.conv_in.weight_left.active[0].m_out.grad)
         unet.enable_gradient_checkpointing()
     torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-5)
+
+
+def test_a_pipeline_in_memory_has_the_latent_scale_of_its_folder():
+    tiny_pipeline("VQModel").save_pretrained("ldm")
+    config = json.loads((path := Path("ldm/vqvae/config.json")).read_text())
+    del config["scaling_factor"]
+    path.write_text(json.dumps(config))
+    pipeline = diffusers.DiffusionPipeline.from_pretrained("ldm")
+    models = from_pipeline(pipeline), leftmod.load_generator("ldm")
+    assert [model.autoencoder.config.scaling_factor for model in models] == [1, 1]
+    assert pipeline.vqvae.config.scaling_factor != 1
+
+
+def test_a_pixel_unet_of_four_channels_is_refused(shots):
+    unet = diffusers.UNet2DModel.from_config(tiny_unet().config, in_channels=4, out_channels=4)
+    with pytest.raises(ValueError, match="draws 4 channels"):
+        leftmod.train("t", shots, diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()))

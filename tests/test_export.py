@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def test_onnx_runtime_draws_the_same_images_at_any_batch_size(build, z_dim):
     generator = learned(build())
     session = onnxruntime.InferenceSession(leftmod.export(generator, "model.onnx"))
     assert [path.name for path in Path().iterdir()] == ["model.onnx"]
+    assert not re.search(rb"\.py\b|site-packages", Path("model.onnx").read_bytes())
     for count in (1, 5):
         inputs = {"z": latents(range(count), z_dim), "labels": torch.arange(count) % 2}
         feed = {each.name: inputs[each.name].numpy() for each in session.get_inputs()}

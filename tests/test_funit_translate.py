@@ -169,3 +169,9 @@ def test_a_translator_and_its_adapter_come_back_from_the_hub(hub, model, shots):
     assert run_funit("push", "me/tiny", "me/sharp", "--task", "t").exit_code == 0
     assert_same(from_card("me/sharp"), drawn(sharpened))
     assert not torch.equal(drawn(sharpened)[0], drawn(tiny_translator())[0])
+
+
+def test_sharpening_takes_class_folders_and_own_pictures_get_a_word_on_the_avatars(classes):
+    funit.sharpen("t", classes / "a", model=tiny_translator(), content=classes, steps=1)
+    result = run_funit("translate", classes / "a" / "0.png", "--like", "afro", "--out", "out")
+    assert "only cartoon avatars" in result.stderr

@@ -1,6 +1,7 @@
 """Short, seeded runs of the fault and fuzzing harnesses, and the stated limits."""
 
 import json
+import pickle
 import shutil
 import struct
 import sys
@@ -111,7 +112,7 @@ def test_a_small_file_cannot_ask_for_much_memory(base, monkeypatch):
         "views.pt": "smaller than its tensors",
         "memo.pkl": "damaged",
         "packed.pt": "holds 1,000,000 bytes",
-        "deep": "<= 256.*mapping_depth",
+        "deep": "past a limit.*<= 256.*mapping_depth",
     }.items():
         with pytest.raises(ValueError, match=message) as refusal:
             leftmod.load_generator(name)
@@ -126,3 +127,10 @@ def test_configs_as_an_editor_saves_them_read_the_same(base, z):
         path.write_text("\n" + path.read_text() + "\n\n", "utf-8-sig", newline="\r\n")
     loaded = leftmod.load_adapter(leftmod.load_generator("my base"), "my adapter")
     assert_same(loaded(z), model(z))
+
+
+def test_a_pickle_past_the_limit_is_not_called_damaged(monkeypatch):
+    monkeypatch.setattr("leftmod.utils.pickles.MAX_PICKLE_OPERATIONS", 10)
+    Path("long.pkl").write_bytes(pickle.dumps([*range(20)]))
+    with pytest.raises(ValueError, match="over 10 operations"):
+        leftmod.load_generator("long.pkl")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard, constants
-from PIL import Image
+from PIL import ExifTags, Image
 
 import leftmod
 from leftmod.hub import cards
@@ -257,12 +257,19 @@ def test_a_repo_of_the_other_kind_is_named(hub, base, pushed):
 
 
 def test_a_model_that_draws_nothing_alone_is_pushed_with_a_picture_of_choice(hub):
-    Image.new("RGB", (5, 5)).save("mine.png")
+    notes = Image.Exif()
+    notes[ExifTags.IFD.GPSInfo] = {ExifTags.GPS.GPSAreaInformation: b"my home"}
+    Image.new("RGB", (5, 7), "white").save("mine.jpg", exif=notes)
+    assert b"my home" in Path("mine.jpg").read_bytes()
+    Path("notes.txt").write_text("A secret.")
     unet = learned(tiny_unet(), "t")
+    with pytest.raises(ValueError, match="Cannot read the image"):
+        leftmod.push_to_hub(unet, "me/bare", picture="notes.txt")
     leftmod.push_to_hub(unet, "me/bare")
     assert "samples.png" not in hub.repos["me/bare"].files()
-    leftmod.push_to_hub(unet, "me/bare", picture="mine.png")
-    assert hub.repos["me/bare"].files()["samples.png"] == Path("mine.png").read_bytes()
+    leftmod.push_to_hub(unet, "me/bare", picture="mine.jpg")
+    sent = Image.open(io.BytesIO(hub.repos["me/bare"].files()["samples.png"]))
+    assert (sent.format, sent.info, sent.getcolors()) == ("PNG", {}, [(35, (255, 255, 255))])
     again = leftmod.load_adapter(tiny_unet(), "me/bare")
     assert_same(leftmod.adapter_state_dict(again), leftmod.adapter_state_dict(unet))
 
@@ -379,3 +386,28 @@ def test_a_reader_cannot_push_to_an_existing_repo(hub, generator):
     with pytest.raises(OSError, match="may not write"):
         leftmod.push_to_hub(learned(generator), "me/ink", private=False, token="hf_reader")
     assert not hub.repos["me/ink"].files()
+
+
+def test_a_hub_that_never_answers_gives_way_to_the_cache(hub, generator, monkeypatch, caplog):
+    leftmod.push_to_hub(learned(generator, "t"), "me/t")
+    leftmod.load_adapter(tiny_generator(), "me/t")
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+    hub.fault = "silent"
+    assert leftmod.list_adapters(leftmod.load_adapter(tiny_generator(), "me/t")) == ["t"]
+    assert "no answer in 0.2 s" in caplog.text
+
+
+def test_a_failed_xet_transfer_and_a_full_storage_are_told_as_they_are(hub, generator, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("CAS service error: 503")
+
+    def refuse():
+        raise Refusal(403, "Private repository storage limit reached")
+
+    leftmod.push_to_hub(learned(generator, "t"), "me/t")
+    hub.before_commit = refuse
+    with pytest.raises(OSError, match="storage limit reached"):
+        leftmod.push_to_hub(learned(generator, "u"), "me/t")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
+    with pytest.raises(OSError, match=r"transfer for me/t failed \(CAS service error: 503"):
+        leftmod.pull("me/t")

@@ -1,9 +1,10 @@
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
-from PIL import Image, ImageCms
+from PIL import ExifTags, Image, ImageCms
 
 import leftmod
 from tests.helpers import assert_same, write_pictures
@@ -120,3 +121,28 @@ def test_the_png_suite_loads_as_a_viewer_shows_it(shared):
     suite = shared / "data/image-forms/pngsuite"
     loaded, shown = (leftmod.load_images(suite / part, 32).int() for part in ("files", "on-white"))
     torch.testing.assert_close(loaded, shown, atol=1, rtol=0)
+
+
+@pytest.mark.parametrize("suffix", ["webp", "avif", "heic", "jp2", "gif", "qoi"])
+def test_a_stopped_download_is_refused_in_any_format_and_a_padded_file_is_not(suffix, tmp_path):
+    picture, path = Image.effect_noise((64, 64), 50).convert("RGB"), tmp_path / f"a.{suffix}"
+    notes = Image.Exif()
+    notes[ExifTags.Base.UserComment] = b"a note" + bytes(200)
+    save = pillow_heif.from_pillow(picture).save if suffix == "heic" else picture.save
+    save(path, exif=notes.tobytes())
+    expected = leftmod.load_images(tmp_path, 8)
+    save(path)
+    whole = path.read_bytes()
+    if suffix != "heic":  # libheif takes no padding.
+        path.write_bytes(whole + bytes(500))
+        assert_same(leftmod.load_images(tmp_path, 8), expected)
+    path.write_bytes(whole[:-500] + bytes(500))
+    with pytest.raises(ValueError, match="its end is missing"):
+        leftmod.load_images(tmp_path, 8)
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_picture(tmp_path, monkeypatch):
+    folder = write_pictures(tmp_path, 1)
+    monkeypatch.setattr("PIL.ImageOps.fit", lambda *_: bytes(2**60))
+    with pytest.raises(MemoryError):
+        leftmod.load_images(folder, 8)

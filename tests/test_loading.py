@@ -99,3 +99,10 @@ def test_a_checkpoint_opens_as_safetensors_and_in_torchs_old_format(generator, z
     torch.save(state, "old", _use_new_zipfile_serialization=False)
     for name in ("new", "old"):
         assert_same(leftmod.load_generator(name)(z), generator(z))
+
+
+def test_a_forks_class_conditional_checkpoint_is_refused(state):
+    state["style.1.weight"] = state["style.1.weight"].repeat(1, 2)
+    torch.save({"g_ema": state}, "fork.pt")
+    with pytest.raises(ValueError, match="class-conditional"):
+        leftmod.load_generator("fork.pt")

@@ -84,3 +84,26 @@ def test_a_bias_moves_in_units_of_its_weight(std):
     leftmod.wrap(layer).bias.sum().backward()
     torch.optim.Adam([layer.get_parameter("bias_left.active.0.b_add")], 0.01).step()
     assert 0.005 < (layer.bias - before).abs().mean() / std < 0.02
+
+
+@pytest.mark.parametrize("additive", [True, False])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_wide_linear_layer_trains_without_a_copy_of_its_weight(additive, bias):
+    layer, x = torch.nn.Linear(256, 300, bias).double(), torch.randn(2, 3, 256).double()
+    base, saved = layer(x), []
+    assert leftmod.wrap(layer, additive=additive)(x).equal(base)
+    inputs = [x.requires_grad_(), *(p for p in layer.parameters() if p.requires_grad)]
+    for factor in inputs[1:]:
+        factor.data += 0.3 * torch.randn_like(factor)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        output = layer(x)
+    large = {each.untyped_storage() for each in saved if each.numel() >= 256 * 300}
+    assert large == {layer.state_dict()["weight"].untyped_storage()}
+    expected = torch.nn.functional.linear(x, layer.weight, layer.bias)
+    torch.testing.assert_close(output, expected)
+    gradients = (torch.autograd.grad(y.sin().sum(), inputs) for y in (output, expected))
+    torch.testing.assert_close(*gradients)
+    compiled = torch.compile(layer.float(), backend="eager", fullgraph=True)
+    for each in (layer, compiled):
+        with torch.autocast("cpu"):
+            torch.testing.assert_close(each(x.float()), expected.bfloat16(), atol=0.5, rtol=0.05)

@@ -94,9 +94,28 @@ def test_a_table_saved_by_a_spreadsheet_reads_the_same_and_a_short_one_is_refuse
     assert read_traits(table, images).tolist() == [[0], [1]]
     with pytest.raises(ValueError, match=r"no row for d\.png"):
         read_traits(table, [*images, "d.png"])
-    table.write_text("file_name;hair\nc.png;long\n")
-    with pytest.raises(ValueError, match="comma-separated"):
-        read_traits(table, images)
+    for text, message in {
+        "name\nc.png": "comma-separated",
+        "file_name,a\nc,1\nc,2": "two rows",
+    }.items():
+        table.write_text(text)
+        with pytest.raises(ValueError, match=message):
+            read_traits(table, images)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",file_name,hair\n0,é/a.png,dégradé\n1,b.png,dégradé\n2,c.png,bun",
+        "Unnamed: 0,file_name,hair,\n0,é/a.png,dégradé,\n1,b.png,dégradé,\n2,c.png,bun,\n,,,",
+        "File_Name; Hair\né\\a.png;Dégradé\n./b.png; dégradé\nc.png;bun\nc.png;BUN",
+        "file_name\thair\ne\u0301/a.png\tde\u0301grade\u0301\nb.png\tdégradé\nc.png\tbun",
+    ],
+)
+def test_a_table_as_people_save_it_reads_as_a_clean_one(text):
+    Path("traits.csv").write_text(text, encoding="utf-8")
+    traits = read_traits(Path("traits.csv"), ["é/a.png", "b.png", "c.png"])
+    assert traits.tolist() == [[0], [0], [1]]
 
 
 def test_class_folders_one_level_too_deep_are_explained():

@@ -1,4 +1,5 @@
 import json
+import ntpath
 import shutil
 import tempfile
 from pathlib import Path
@@ -193,3 +194,35 @@ def test_a_stored_task_can_be_loaded_to_train_on(wanted):
     leftmod.AdapterStore().save(learned(tiny_generator()), "default")
     model = leftmod.AdapterStore().load(tiny_generator(), "default", trainable=wanted)
     assert any(p.requires_grad for p in model.parameters()) == wanted
+
+
+@pytest.mark.parametrize("task", ["con", "NUL", "com1.cats", "Aux .a"])
+def test_the_name_of_a_windows_device_is_escaped_and_an_old_store_still_has_it(generator, task):
+    store = leftmod.AdapterStore()
+    folder = store.save(learned(generator, task), task)
+    assert not ntpath.isreserved(folder.name) and ntpath.isreserved(task)
+    assert store.tasks() == [task]
+    folder.rename(store.path / task)
+    assert leftmod.list_adapters(store.load_all(tiny_generator())) == [task]
+
+
+def test_a_disk_that_ignores_case_does_not_lose_a_task_to_its_twin(generator, monkeypatch):
+    store = leftmod.AdapterStore()
+    kept = store.save(learned(generator, "Cat"), "Cat")
+    for twin in ("cat", "CAT", "cAT"):  # As such a disk finds them, and lists only the first.
+        kept.with_name(twin).symlink_to("Cat")
+    listed = Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda p: (x for x in listed(p) if not x.is_symlink()))
+    for mistake in (store.delete, lambda name: store.save(learned(generator, name), name, True)):
+        with pytest.raises(ValueError, match="only in case"):
+            mistake("cat")
+    assert store.config("Cat").task == "Cat"
+
+
+def test_a_misspelt_task_among_many_gets_a_short_message():
+    for index in range(500):
+        Path(f"adapters/{index}").mkdir(parents=True)
+        Path(f"adapters/{index}/adapter_config.json").touch()
+    with pytest.raises(FileNotFoundError, match="and 480 more") as error:
+        leftmod.AdapterStore().config("nothing")
+    assert len(str(error.value)) < 200

@@ -75,8 +75,12 @@ class Switch(nn.Module):
             if gone := found.keys() - self.tasks.keys():
                 raise RuntimeError(f"The task {min(gone)!r} was deleted before its backward pass.")
             found = self.choose(found)
-        factors = (each for modulator in found.modulators for each in modulator.parameters())
-        if torch.is_grad_enabled() and private.escapes_ddp(factors):
+        if not torch.is_grad_enabled():
+            return found
+        factors = [p for each in found.modulators for p in each.parameters() if p.requires_grad]
+        if factors:
+            found.kept = None
+        if private.escapes_ddp(factors):
             raise RuntimeError(
                 f"The task {', '.join(map(repr, found.blend))} was not active when "
                 "DistributedDataParallel was built, so its gradients would not be shared. "

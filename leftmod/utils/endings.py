@@ -6,8 +6,8 @@ from pathlib import Path
 from PIL import ImageFile
 
 ZEROS = bytes(64)
-_END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "JPEG2000": b"\xff\xd9"}
-_LAST_BYTES = {"GIF": b"\0;", "QOI": b"\0\1"}
+_END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9"}
+_LAST_BYTES = {"JPEG2000": b"\xff\xd9", "GIF": b"\0;", "QOI": b"\0\1"}
 
 
 def stops_short(path: Path, image: ImageFile.ImageFile) -> bool:

@@ -63,7 +63,7 @@ def escapes_ddp(parameters: Iterable[Tensor]) -> bool:
         return False
     if ddp not in _synchronised:
         _synchronised[ddp] = set(ddp._module_parameters)
-    return any(each.requires_grad and each not in _synchronised[ddp] for each in parameters)
+    return not _synchronised[ddp].issuperset(parameters)
 
 
 def is_sharded(module: nn.Module) -> bool:
