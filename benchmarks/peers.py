@@ -53,6 +53,15 @@ def lora_step(device: torch.device, everywhere: bool = False) -> Work:
     return [(1, step)]
 
 
+def lora_transformer_step(batch: int, device: torch.device) -> Work:
+    import peft
+
+    model = workloads.transformer(device).requires_grad_(False)
+    config = peft.LoraConfig(r=1, target_modules=workloads.linear_layers(model))
+    peft.inject_adapter_in_model(config, model)
+    return workloads.denoising(model, batch, fastest_dtype(device), device)
+
+
 def lora_sampling(device: torch.device) -> Work:
     pipeline, count = ddpm(device), workloads.sample_count(device)
     for layer in with_lora(pipeline.unet).modules():  # As `fuse_lora` does.
@@ -63,11 +72,11 @@ def lora_sampling(device: torch.device) -> Work:
 
 
 def bare_forward(batch: int, device: torch.device) -> Work:
-    return workloads.forward(ddpm(device).unet, batch, device)
+    return workloads.forward(workloads.ddpm_unet(), batch, device)
 
 
 def lora_forward(batch: int, device: torch.device) -> Work:
-    return workloads.forward(with_lora(ddpm(device).unet), batch, device)
+    return workloads.forward(with_lora(workloads.ddpm_unet()), batch, device)
 
 
 def fidelity(count: int, device: torch.device) -> Work:

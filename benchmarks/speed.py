@@ -35,8 +35,14 @@ class Job:
 
 def forward(batch: int) -> Job:
     kinds = {"no adapter": peers.bare_forward, "LoRA": peers.lora_forward}
+    kinds["leftmod, in use_adapter"] = ours.kept_forward
     others: dict[str, Contender] = {name: partial(kinds[name], batch) for name in kinds}
     return Job(partial(ours.adapted_forward, batch), others, 100 // batch, False, apart=False)
+
+
+def transformer(batch: int) -> Job:
+    others: dict[str, Contender] = {"LoRA": partial(peers.lora_transformer_step, batch)}
+    return Job(partial(ours.transformer_step, batch), others, counted=False)
 
 
 def jobs(device: torch.device, scored: int) -> dict[str, Job]:
@@ -61,6 +67,8 @@ def jobs(device: torch.device, scored: int) -> dict[str, Job]:
         "diffusion-sampling": Job(
             ours.diffusion_sampling, {"diffusers, LoRA": peers.lora_sampling}
         ),
+        "transformer-step-1": transformer(1),
+        "transformer-step-4": transformer(4),
         "forward-1": forward(1),
         "forward-4": forward(4),
         "b-lpips": Job(ours.b_lpips, rounds=0, any_precision=False),
@@ -78,6 +86,8 @@ def jobs(device: torch.device, scored: int) -> dict[str, Job]:
     if not on_cpu:
         compiled = partial(ours.gan_step, "fast", side, compiled=True)
         table["fast-run-256"] = Job(ours.whole_run, rounds=0, counted=False)
+        replayed = partial(ours.gan_step, "fast", side, graphs=True)
+        table["fast-step-256-graphs"] = Job(replayed, counted=False)
         table["fast-step-256-compiled"] = Job(compiled, counted=False)
     return table
 

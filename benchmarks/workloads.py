@@ -1,9 +1,12 @@
 """leftmod's side of each timed job. Weights are random, except those of the DDPM and of VGG."""
 
 import atexit
+import contextvars
+import copy
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -25,11 +28,13 @@ from leftmod.settings import TrainSettings
 from leftmod.training import Recipe
 from leftmod.training.average import MovingAverage
 from leftmod.training.stepper import Stepper
+from leftmod.utils.devices import computing_in
 
 DDPM = "google/ddpm-cifar10-32"
 BATCH, SHOTS, SAMPLING_STEPS = 4, 10, 10
 # Of 16 steps, one has R1 and the path length penalty, three have the latter, and twelve neither.
 CYCLE = {16: 1 / 16, 4: 3 / 16, 1: 12 / 16}
+_blocks = ExitStack()
 
 
 def widths(size: int) -> tuple[int, ...]:
@@ -57,7 +62,12 @@ def generation(build: Any, size: int, dtype: torch.dtype, device: torch.device) 
 
 
 def gan_step(
-    name: str, size: int, dtype: torch.dtype, device: torch.device, compiled: bool = False
+    name: str,
+    size: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    compiled: bool = False,
+    graphs: bool = False,
 ) -> Work:
     generator, shots = leftmod.wrap(stylegan2(size).to(device)), _noise(SHOTS, size)
     discriminator = Discriminator(DiscriminatorConfig(widths=widths(size)))
@@ -65,7 +75,7 @@ def gan_step(
     recipe, _ = recipe_for(generator, discriminator, shots, settings)
     if compiled:
         generator.get_submodule("synthesis").compile()
-    return _steps(recipe, [shots[:BATCH].to(device)], dtype, CYCLE)
+    return _steps(recipe, [shots[:BATCH].to(device)], dtype, CYCLE, graphs)
 
 
 def whole_run(dtype: torch.dtype, device: torch.device) -> Work:
@@ -79,6 +89,40 @@ def diffusion_step(dtype: torch.dtype, device: torch.device) -> Work:
     model = leftmod.wrap(leftmod.load_generator(DDPM).to(device))
     recipe, _ = recipe_for(model, None, _noise(SHOTS, 32), TrainSettings(flip=False))
     return _steps(recipe, [recipe.data.tensors[0][:BATCH].to(device)], dtype, {1: 1})
+
+
+def transformer(device: torch.device) -> Any:
+    """DiT-B/2 (Peebles and Xie, 2023), on the latents of 256 px pictures."""
+    import diffusers
+
+    sizes = {"num_layers": 12, "num_attention_heads": 12, "attention_head_dim": 64}
+    model: Any = diffusers.DiTTransformer2DModel(sample_size=32, **sizes)
+    return model.to(device).eval()
+
+
+def linear_layers(model: nn.Module) -> list[str]:
+    return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+
+
+def denoising(model: Any, batch: int, dtype: torch.dtype, device: torch.device) -> Work:
+    """A step of the user's own loop, on whatever is trainable."""
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
+    noisy = torch.randn(batch, 4, 32, 32, device=device)
+    times, labels = torch.randint(1000, (2, batch), device=device)
+
+    def step() -> None:
+        with computing_in(dtype, device):
+            predicted = model(noisy, times, labels).sample
+        (predicted.float() - noisy).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return [(1, step)]
+
+
+def transformer_step(batch: int, dtype: torch.dtype, device: torch.device) -> Work:
+    model = transformer(device)
+    return denoising(leftmod.wrap(model, include=linear_layers(model)), batch, dtype, device)
 
 
 def sample_count(device: torch.device) -> int:
@@ -98,12 +142,21 @@ def forward(unet: nn.Module, batch: int, device: torch.device) -> Work:
     return [(1, torch.no_grad()(partial(unet.to(device).eval(), noise, 500)))]
 
 
+def kept_forward(batch: int, device: torch.device) -> Work:
+    """Inside one long `use_adapter` block, which is in a context of its own."""
+    unet, context = leftmod.wrap(ddpm_unet().to(device)), contextvars.copy_context()
+    context.run(_blocks.enter_context, leftmod.use_adapter(unet, "default"))
+    atexit.register(context.run, _blocks.close)
+    return [(1, partial(context.run, call)) for _, call in forward(unet, batch, device)]
+
+
+def ddpm_unet() -> nn.Module:
+    """Its weights are copied out of their file, as are those of every contender."""
+    return copy.deepcopy(leftmod.load_generator(DDPM).get_submodule("unet"))
+
+
 def adapted_forward(batch: int, dtype: torch.dtype, device: torch.device) -> Work:
-    return forward(
-        leftmod.wrap(leftmod.load_generator(DDPM).get_submodule("unet")).requires_grad_(False),
-        batch,
-        device,
-    )
+    return forward(leftmod.wrap(ddpm_unet()), batch, device)
 
 
 def b_lpips(dtype: torch.dtype, device: torch.device) -> Work:
@@ -197,10 +250,12 @@ def _noise(count: int, size: int) -> Tensor:
     return torch.randint(256, (count, size, size, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
 
 
-def _steps(recipe: Recipe, batch: Any, dtype: torch.dtype, shares: dict[int, float]) -> Work:
+def _steps(
+    recipe: Recipe, batch: Any, dtype: torch.dtype, shares: dict[int, float], graphs: bool = False
+) -> Work:
     state = PartialState()
     recipe.to(state.device)
-    average, stepper = MovingAverage(recipe.averaged()), Stepper(recipe, state, dtype)
+    average, stepper = MovingAverage(recipe.averaged()), Stepper(recipe, state, dtype, graphs)
 
     def step(index: int) -> None:
         stepper(index, [(batch, 1.0)])

@@ -5,11 +5,12 @@ A model's adapters live in its layers alone, so they follow it through copies, p
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from types import EllipsisType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from leftmod.injection import attach, detach, freeze, is_fused, require_unfused, switches_of, thaw
 from leftmod.modulators import Design, Modulator, Notes
+from leftmod.packing import Packed
 from leftmod.switch import Switch, compute, scopes
 from leftmod.switch.scopes import Choice, Kept, Scope
 from leftmod.targets import Patterns, Target, find_targets, from_offload_hook
@@ -73,51 +75,65 @@ def wrap[Model: nn.Module](
     """
     design = Design(int(rank) if isinstance(rank, Integral) else rank, bool(additive), activation)
     targets = find_targets(adapted_part(model), include, exclude)
-    install(model, task, [(target, target.modulator(design)) for target in targets], Notes())
+    install(model, Task(task, [(each, each.modulator(design)) for each in targets], Notes()))
     return model
 
 
-def install(
-    model: nn.Module, task: str, modulators: list[tuple[Target, Modulator]], notes: Notes
-) -> None:
-    """Put a task's finished modulators in place and activate them."""
-    if not isinstance(task, str) or not task.strip():
-        raise ValueError(f"A task's name must be some text, not {task!r}.")
-    holders = {layer for target, _ in modulators for layer, _ in target.holders}
+class Task(NamedTuple):
+    """A task's finished modulators, which are yet to be put in place."""
+
+    name: str
+    modulators: Sequence[tuple[Target, Modulator | Packed]]
+    notes: Notes
+
+
+def install(model: nn.Module, *tasks: Task) -> None:
+    """Add tasks to a model, and activate the last. If one is refused, none is added."""
+    holders = {layer for task in tasks for each, _ in task.modulators for layer, _ in each.holders}
     with LOCK:
-        switches = _switches(model)
-        if any(task in switch.tasks for switch in switches):
-            raise ValueError(
-                f"This model already has a task {task!r}. "
-                f"Choose another name, or call delete_adapter(model, {task!r}) first."
-            )
+        taken = {t: m.notes.serial for switch in _switches(model) for t, m in switch.tasks.items()}
+        for serial, (name, _, notes) in enumerate(tasks, 1 + max(taken.values(), default=0)):
+            if not isinstance(name, str) or not name.strip():
+                raise ValueError(f"A task's name must be some text, not {name!r}.")
+            if name in taken:
+                raise ValueError(
+                    f"This model already has a task {name!r}. "
+                    f"Choose another name, or call delete_adapter(model, {name!r}) first."
+                )
+            taken[name] = notes.serial = serial
         for attention in filter(is_fused, model.modules()):
             require_unfused(attention, holders)
         if _offloaded_blocks(model):
             raise ValueError(_OFFLOADED)
         freeze(model)
-        newest = (next(reversed(switch.tasks.values())) for switch in switches)
-        notes.serial = 1 + max((entry.notes.serial for entry in newest), default=0)
-        for target, modulator in modulators:
-            layer, name = target.holders[0]
-            switch = switches_of(layer).get(name) or Switch()
-            switch.tasks[task], modulator.notes = modulator, notes
-            for scope in scopes.OPEN:  # A request that is under way goes on without this task.
-                if layer in scope.layers:
-                    scope.choices.setdefault(switch, Choice())
-            for layer, name in target.holders:
-                attach(layer, name, switch)
-        set_adapter(model, task)
+        switches: dict[str, Switch] = {}
+        for name, modulators, notes in tasks:
+            for target, modulator in modulators:
+                if target.key not in switches:
+                    switches[target.key] = _switch_for(target)
+                switches[target.key].tasks[name], modulator.notes = modulator, notes
+        set_adapter(model, tasks[-1].name)
+
+
+def _switch_for(target: Target) -> Switch:
+    layer, name = target.holders[0]
+    switch = switches_of(layer).get(name) or Switch()
+    for scope in scopes.OPEN:  # A request that is under way goes on without a new task.
+        if layer in scope.layers:
+            scope.choices.setdefault(switch, Choice())
+    for layer, name in target.holders:
+        attach(layer, name, switch)
+    return switch
 
 
 def copy_adapter(source: nn.Module, model: nn.Module, task: str) -> None:
     """Give `model` a task that a copy of it has, in place of its own of that name. Activate it."""
     if task in list_adapters(model):
         delete_adapter(model, task)
-    targets = {target.key: target for target in find_targets(adapted_part(model))}
+    targets = {target.key: target for target in find_targets(adapted_part(model), with_peft=True)}
     pairs = [(targets[key], modulator) for key, modulator in modulators_of(source, task).items()]
     copies = [(target, target.modulator(m.design, m.factors())) for target, m in pairs]
-    install(model, task, copies, replace(pairs[0][1].notes))
+    install(model, Task(task, copies, replace(pairs[0][1].notes)))
 
 
 def set_adapter(model: nn.Module, task: Blend, *, resolutions: Resolutions = None) -> None:

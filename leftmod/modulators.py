@@ -111,14 +111,6 @@ class Modulator(nn.Module):
         """Return copies of the factors, as they stand in the paper's formulas."""
         return {n: whole(p.detach()) * self._unit_of(n) for n, p in self.named_parameters()}
 
-    @torch.no_grad()
-    def load_factors(self, factors: Mapping[str, Tensor]) -> None:
-        shapes = {name: parameter.shape for name, parameter in self.named_parameters()}
-        if shapes != {name: factor.shape for name, factor in factors.items()}:
-            raise ValueError("The factors have other names or shapes than this layer's.")
-        for name, parameter in self.named_parameters():
-            parameter.copy_(factors[name].to(parameter) / self._unit_of(name))
-
     def _unit_of(self, name: str) -> Tensor | float:
         # A copy, since DistributedDataParallel rewrites buffers that a gradient may still need.
         return self.unit.clone() if name == self.scaled_factor else 1.0

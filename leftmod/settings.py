@@ -61,7 +61,7 @@ class RunSettings:
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     cuda_graphs: bool = setting(
-        True, "On one GPU, record a step once and replay it.", affects_result=False
+        False, "On one GPU, record a step once and replay it.", affects_result=False
     )
     checkpoint_every: int = setting(
         200, "Steps between checkpoints and sample grids.", least=1, affects_result=False

@@ -20,8 +20,10 @@ from leftmod.modulators import (
     Layout,
     MatrixModulator,
     Modulator,
+    Notes,
     unit_of,
 )
+from leftmod.packing import Packed
 from leftmod.utils.modes import evaluating
 from leftmod.utils.wrappers import named_layers
 
@@ -54,23 +56,30 @@ class Target:
     def unit(self) -> float:
         return unit_of(self.weight)
 
-    def modulator(self, design: Design, factors: Mapping[str, Tensor] | None = None) -> Modulator:
-        """Return a modulator, in float32 at least: smaller types would round away its steps.
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """Factors are in float32 at least: smaller types would round away their steps."""
+        return torch.float64 if self.weight.dtype == torch.float64 else torch.float32
 
-        Given `factors`, it holds those, and the caller's random numbers do not move.
-        """
-        kind, layout = self.kind, self.layout
+    def modulator(self, design: Design, factors: Mapping[str, Tensor] | None = None) -> Modulator:
+        """Return a trainable modulator, which holds `factors` or else changes nothing."""
         with torch.inference_mode(False):
-            if factors is None:
-                values = kind.start(layout, design)
-            else:
-                values = {n: torch.empty(s) for n, s in kind.shapes(layout, design).items()}
-            modulator = kind(layout, design, torch.tensor(self.unit), values).requires_grad_()
-            double = self.weight.dtype == torch.float64
-            modulator.to(self.device, torch.float64 if double else torch.float32)
             if factors is not None:
-                modulator.load_factors(factors)
-        return modulator
+                return self.packed(design, factors).unpack().requires_grad_()
+            values, unit = self.kind.start(self.layout, design), torch.tensor(self.unit)
+            modulator = self.kind(self.layout, design, unit, values)
+            return modulator.requires_grad_().to(self.device, self.dtype)
+
+    def packed(self, design: Design, factors: Mapping[str, Tensor]) -> Packed:
+        shapes, scaled = self.kind.shapes(self.layout, design), self.kind.scaled_factor
+        if shapes != {name: factor.shape for name, factor in factors.items()}:
+            raise ValueError("The factors have other names or shapes than this layer's.")
+        with torch.inference_mode(False):
+            parts = [
+                factors[n].to(self.dtype) / self.unit if n == scaled else factors[n] for n in shapes
+            ]
+            values = torch.cat([parts[0].new_full((1,), self.unit), *map(Tensor.flatten, parts)])
+        return Packed(self.kind, self.layout, design, Notes(), values.to(self.device, self.dtype))
 
 
 def find_targets(

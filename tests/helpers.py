@@ -53,6 +53,12 @@ def learned(model, task="default", **options):
     return model
 
 
+def load_factors(modulator, factors):
+    assert factors.keys() == modulator.factors().keys()
+    for name, parameter in modulator.named_parameters():
+        parameter.data.copy_(factors[name] / modulator._unit_of(name))
+
+
 def snapshot(model):
     return {key: tensor.clone() for key, tensor in model.state_dict().items()}
 

@@ -76,7 +76,8 @@ def test_a_replayed_run_resumes(shots, replays):
         return 1 / (progress.step - 7)
 
     options = {"steps": 12, "precision": "fp32", "checkpoint_every": 4, "recipe": "styles"}
-    whole = leftmod.train("whole", shots, tiny_generator(), cuda_graphs=False, **options)
+    whole = leftmod.train("whole", shots, tiny_generator(), **options)
+    options["cuda_graphs"] = True
     with pytest.raises(ZeroDivisionError):
         leftmod.train("broken", shots, tiny_generator(), callback=stop, **options)
     resumed = leftmod.train("broken", shots, tiny_generator(), **options)

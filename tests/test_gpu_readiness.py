@@ -3,6 +3,7 @@
 import pytest
 import torch
 from accelerate import PartialState
+from torch._subclasses import FakeTensorMode
 from torch.amp import GradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -10,13 +11,16 @@ import leftmod
 from funit.recipes import Adversarial
 from funit.settings import FunitSettings
 from funit.training import build
+from leftmod.formats.pipelines import from_pipeline
 from leftmod.inference.view import GeneratorView
 from leftmod.jobs.train import recipe_for
-from leftmod.settings import TrainSettings
+from leftmod.models.stylegan2 import DiscriminatorConfig
+from leftmod.models.styleswin import WaveletDiscriminator
+from leftmod.settings import DEFAULT_STEPS, TrainSettings
 from leftmod.training import Step
 from leftmod.training.average import MovingAverage
 from leftmod.training.stepper import is_replayable
-from tests.helpers import tiny_generator, tiny_pipeline, tiny_swin
+from tests.helpers import tiny_discriminator, tiny_generator, tiny_pipeline, tiny_swin
 
 
 class NoWaiting(TorchDispatchMode):
@@ -47,7 +51,7 @@ def step_without_waiting(recipe, batch):
 def test_a_step_never_waits_for_the_device(base, name, vgg):
     model = base()
     if base is tiny_pipeline:
-        model = leftmod.formats.pipelines.from_pipeline(model)
+        model = from_pipeline(model)
     shots = torch.randint(256, (4, 3, *GeneratorView(model).size), dtype=torch.uint8)
     recipe, _ = recipe_for(leftmod.wrap(model), None, shots, TrainSettings(recipe=name, steps=4))
     step_without_waiting(recipe, list(recipe.data[:4]))
@@ -72,8 +76,74 @@ def test_a_step_that_runs_a_strangers_code_is_not_replayed():
     assert not is_replayable(recipe)
 
 
-def test_an_adapted_generator_compiles_to_one_graph():
-    model = leftmod.wrap(tiny_generator())
-    z = torch.randn(2, model.z_dim)
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(z), model(z))
+def translation():
+    translator = build(FunitSettings(size=16, width=2), 3)[0]
+    return translator, torch.randn(2, 3, 16, 16), torch.randn(1, 3, 16, 16)
+
+
+def funit_discriminator():
+    return build(FunitSettings(size=16, width=2), 3)[1], torch.randn(2, 3, 16, 16), torch.arange(2)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda: (leftmod.wrap(tiny_generator(widths=(4, 4))).train(), torch.randn(2, 8)),
+        lambda: (tiny_swin(2), torch.randn(2, 8)),
+        lambda: (tiny_discriminator(), torch.randn(4, 3, 16, 16)),
+        lambda: (
+            WaveletDiscriminator(DiscriminatorConfig(widths=(4, 4))),
+            torch.randn(4, 3, 16, 16),
+        ),
+        translation,
+        funit_discriminator,
+    ],
+)
+def test_a_network_compiles_to_one_graph(case):
+    network, *inputs = case()
+    compiled, outputs = torch.compile(network, fullgraph=True, backend="eager"), []
+    for each in (compiled, network):
+        torch.manual_seed(0)
+        outputs.append(each(*inputs))
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+
+
+def on_a_fake_gpu(job, module):
+    """Fake tensors have no values, and refuse to mix devices as real ones do."""
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        copies = [each.model for each in vars(module).values() if isinstance(each, GeneratorView)]
+        for layer in torch.nn.ModuleList([module, *copies]).modules():
+            for own in (layer._parameters, layer._buffers):
+                for name, tensor in own.items():
+                    if tensor is not None:
+                        fake = mode.from_tensor(tensor.detach()).to("cuda")
+                        own[name] = fake.requires_grad_(tensor.requires_grad)
+        return job()
+
+
+class Losses(Step):
+    """Takes a step's forward passes. A backward one would need the device's own thread."""
+
+    def play(self, game, *players):
+        self.losses |= {name: x for each in game(self.passes[0][0]) for name, x in each.items()}
+
+
+@pytest.mark.parametrize(
+    ("base", "name"),
+    [(tiny_generator, name) for name in DEFAULT_STEPS]
+    + [(tiny_swin, "fast"), (tiny_pipeline, "fast")],
+)
+def test_a_step_keeps_every_tensor_on_the_gpu(base, name, vgg):
+    model = from_pipeline(base()) if base is tiny_pipeline else base()
+    shots = torch.randint(256, (4, 3, *GeneratorView(model).size), dtype=torch.uint8)
+    recipe, _ = recipe_for(leftmod.wrap(model), None, shots, TrainSettings(recipe=name, steps=1))
+
+    def job():
+        step = Losses(
+            1, [([recipe.data.tensors[0][:4].to("cuda")], 1.0)], None, torch.float32, None
+        )
+        recipe.step(step)
+        return step.losses
+
+    losses = on_a_fake_gpu(job, recipe)
+    assert losses and all(loss.is_cuda for loss in losses.values())

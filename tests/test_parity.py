@@ -11,7 +11,7 @@ from leftmod.adapters import modulators_of
 from leftmod.formats.lfs_gan import FACTORS
 from leftmod.metrics.lpips import LPIPS
 from leftmod.models.patches import PatchDiscriminator, taps_from_32
-from tests.helpers import trainable
+from tests.helpers import load_factors, trainable
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +43,7 @@ def checkpoints(reference, case, tmp_path_factory):
 def load_official(modulator, key, state):
     ours = {FACTORS[name]: factor for name, factor in state.items()}
     is_bias = key.endswith("bias")
-    modulator.load_factors({n: v for n, v in ours.items() if n.startswith("b_") == is_bias})
+    load_factors(modulator, {n: v for n, v in ours.items() if n.startswith("b_") == is_bias})
 
 
 @pytest.mark.parametrize("size", [32, 256])

@@ -16,6 +16,7 @@ from leftmod.switch import Switch
 from tests.helpers import (
     assert_same,
     learned,
+    load_factors,
     run,
     tiny_generator,
     tiny_pipeline,
@@ -59,7 +60,7 @@ def test_each_resolution_takes_its_own_task(build, fine):
             leftmod.wrap(halves, task=task, include=fine)
         whole = leftmod.adapter_state_dict(model, task)
         for key, modulator in leftmod.adapters.modulators_of(halves, task).items():
-            modulator.load_factors({name: whole[f"{key}.{name}"] for name in modulator.factors()})
+            load_factors(modulator, {name: whole[f"{key}.{name}"] for name in modulator.factors()})
     blend = {"shape": 1, "colour": 0.5}
     leftmod.set_adapter(halves, blend)
     leftmod.set_adapter(model, blend, resolutions={"shape": (4, 8), "colour": (16, 1024)})

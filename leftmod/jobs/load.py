@@ -8,7 +8,7 @@ from typing import cast
 from torch import nn
 
 from leftmod import hub
-from leftmod.adapters import adapted_part
+from leftmod.adapters import adapted_part, install
 from leftmod.backbones import backbones, names
 from leftmod.backbones.base import Backbone
 from leftmod.builtin import BASES, NAMED
@@ -210,7 +210,7 @@ def load_adapter[Model: nn.Module](
             f"The adapter {source} records its activation, {adapter.config.activation!r}. "
             "Leave `activation` out."
         )
-    host.add(adapter, path, task, trainable, check_base)
+    install(model, host.fit(adapter, path, task, trainable, check_base))
     return model
 
 

@@ -47,7 +47,8 @@ def _place(parent: Path, task: str) -> Path:
     path, earlier = parent / folder_name(task), parent / _escaped(_UNSAFE, task)
     if earlier != path and earlier.is_dir():  # Release 0.1 did not escape the names of devices.
         path = earlier
-    if path.exists() and path.with_name(path.name.swapcase()).exists():
+    twin = path.with_name(path.name.swapcase())
+    if twin.name != path.name and twin.exists() and path.exists():
         names = {normalize("NFC", each.name) for each in parent.iterdir()}
         if normalize("NFC", path.name) not in names:
             raise ValueError(
@@ -219,12 +220,15 @@ class AdapterStore:
             FileNotFoundError: The store has no such task.
             ValueError: An adapter is damaged, or was made for another base.
         """
+        from leftmod.adapters import install
         from leftmod.store.adapter import Adapter, Host
 
-        host = Host(model)
+        host, fitted = Host(model), []
         for task in self.tasks() if tasks is None else tasks:
             folder = self._existing(task)
-            host.add(Adapter.read(folder), folder, task, trainable, check_base=True)
+            fitted.append(host.fit(Adapter.read(folder), folder, task, trainable, check_base=True))
+        if fitted:
+            install(model, *fitted)
         return model
 
     def delete(self, task: str) -> None:

@@ -13,7 +13,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from leftmod.adapters import adapted_part, adapter_state_dict, chosen_task, install, modulators_of
+from leftmod.adapters import Task, adapted_part, adapter_state_dict, chosen_task, modulators_of
 from leftmod.modulators import Design, Notes
 from leftmod.store.config import CONFIG_NAME, WEIGHTS_NAME, AdapterConfig
 from leftmod.store.fingerprint import Fingerprint, fingerprint, first_difference
@@ -59,7 +59,7 @@ class Adapter:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        configs, path = [AdapterConfig.read_json(folder)], folder / WEIGHTS_NAME
+        config, path = AdapterConfig.read_json(folder), folder / WEIGHTS_NAME
         try:
             require_at_most(path, MAX_CHECKPOINT_BYTES)
             content = path.read_bytes()  # Once, since another process may replace the file.
@@ -67,9 +67,10 @@ class Adapter:
         except (SafetensorError, OSError) as error:
             raise DamagedError(f"Cannot read {path} ({error}). Copy the adapter again.") from error
         with suppress(DamagedError):
-            configs.append(AdapterConfig.from_weights(BytesIO(content), path))
-        for config in configs:
-            if config.checksum == _checksum(config.activation, factors):
+            if config.checksum != (checksum := _checksum(config.activation, factors)):
+                config = AdapterConfig.from_weights(BytesIO(content), path)
+                checksum = _checksum(config.activation, factors)
+            if config.checksum == checksum:
                 return cls(config, factors)
         raise DamagedError(f"{path} is damaged: its checksum is wrong. Copy the adapter again.")
 
@@ -85,7 +86,7 @@ class Host:
     """A model that is about to take adapters. It is examined once, however many there are."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.part = model, adapted_part(model)
+        self.part = adapted_part(model)
 
     @cached_property
     def targets(self) -> dict[str, Target]:
@@ -95,10 +96,10 @@ class Host:
     def fingerprint(self) -> Fingerprint:
         return fingerprint(self.part)
 
-    def add(
+    def fit(
         self, adapter: Adapter, label: object, task: str | None, trainable: bool, check_base: bool
-    ) -> None:
-        """Activate an adapter that is sound and fits, or change nothing. Errors call it `label`."""
+    ) -> Task:
+        """Return an adapter as a task for the model, if it fits. Errors call it `label`."""
         config, name = adapter.config, base_name(self.part)
         design = Design(config.rank, config.additive, config.activation)
         by_tensor: dict[str, dict[str, Tensor]] = {}
@@ -110,13 +111,13 @@ class Host:
         for key, saved in by_tensor.items():
             try:
                 target = self.targets.get(key) or self.targets[_WRAPPERS.sub("", key)]
-                modulator = target.modulator(design, saved)
+                modulator = (target.modulator if trainable else target.packed)(design, saved)
             except (KeyError, ValueError) as error:
                 raise ValueError(
                     f"The adapter {label} was made for {config.base!r}, and does not fit {key} "
                     f"of this model, {name!r}. Load it onto its own base."
                 ) from error
-            modulators.append((target, modulator.requires_grad_(trainable)))
+            modulators.append((target, modulator))
         if check_base and (odd := first_difference(config.fingerprint, self.fingerprint)):
             raise ValueError(
                 f"The adapter {label} was trained on {config.base!r}, and this model, {name!r}, "
@@ -124,7 +125,7 @@ class Host:
                 "In Python, check_base=False transfers an adapter on purpose."
             )
         notes = Notes(checksum=config.checksum, training=config.training)
-        install(self.model, config.task if task is None else task, modulators, notes)
+        return Task(config.task if task is None else task, modulators, notes)
 
 
 def save_adapter(

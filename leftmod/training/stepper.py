@@ -26,7 +26,7 @@ class Stepper:
     """
 
     def __init__(
-        self, recipe: Recipe, state: PartialState, dtype: torch.dtype, cuda_graphs: bool = True
+        self, recipe: Recipe, state: PartialState, dtype: torch.dtype, cuda_graphs: bool
     ) -> None:
         self.recipe, self.state, self.dtype = recipe, state, dtype
         device = state.device
@@ -77,7 +77,7 @@ class Stepper:
             with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
                 self.recipe.step(recorded)
         except RuntimeError as error:
-            error.add_note("The step was being recorded. Pass --no-cuda-graphs to do without that.")
+            error.add_note("The step was being recorded. Leave --cuda-graphs out.")
             raise
         return _Recording(graph, recorded)
 
