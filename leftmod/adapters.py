@@ -23,12 +23,12 @@ from leftmod.modulators import Design, Modulator, Notes
 from leftmod.packing import Packed
 from leftmod.switch import Switch, compute, scopes
 from leftmod.switch.scopes import Choice, Kept, Scope
-from leftmod.targets import Patterns, Target, find_targets, from_offload_hook
+from leftmod.targets import Patterns, Target, find_targets
 from leftmod.utils.modes import LOCK
 from leftmod.utils.names import some_of
 from leftmod.utils.origin import forget_origin
 from leftmod.utils.wrappers import bare as bare
-from leftmod.utils.wrappers import named_layers
+from leftmod.utils.wrappers import from_offload_hook, is_peft, named_layers, require_in_memory
 
 Blend = str | Mapping[str, float] | None
 Resolutions = Mapping[str, tuple[int, int]] | None
@@ -105,6 +105,12 @@ def install(model: nn.Module, *tasks: Task) -> None:
             require_unfused(attention, holders)
         if _offloaded_blocks(model):
             raise ValueError(_OFFLOADED)
+        for lora in (each for each in model.modules() if vars(each).get("merged_adapters")):
+            if is_peft(lora) and not holders.isdisjoint(lora.children()):
+                raise ValueError(
+                    "A LoRA is fused into this model, and could not be unfused under a task. "
+                    "Unfuse it first, or unload it to keep it in the base."
+                )
         freeze(model)
         switches: dict[str, Switch] = {}
         for name, modulators, notes in tasks:
@@ -171,7 +177,6 @@ def _offloaded_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _activate(blends: Mapping[Switch, Mapping[str, float]]) -> None:
-    scopes.note_change(blends)
     for switch, blend in blends.items():
         switch.activate(blend)
 
@@ -270,7 +275,7 @@ def disable_adapter(model: nn.Module) -> Iterator[None]:
         ...     images = leftmod.generate(generator, [0])
     """
     with LOCK:
-        shared = [switch for switch in _switches(model) if not scopes.scoped(switch)]
+        shared = [switch for switch in _switches(model) if not scopes.scope_of(switch)]
         blends = {switch: switch.blend for switch in shared}
         _activate({switch: {} for switch in shared})
         scope = Scope(model, {s: Choice() for s in _switches(model) if s not in blends})
@@ -321,7 +326,6 @@ def delete_adapter(model: nn.Module, task: str) -> None:
             raise ValueError(
                 f"{task!r} is in use by use_adapter or generate. Delete it afterwards."
             )
-        scopes.note_change(switches)
         for _, layer, name, switch in list(adapted_tensors(model)):
             switch.tasks.pop(task, None)
             switch.activate(switch.blend)
@@ -364,6 +368,7 @@ def adapter_state_dict(model: nn.Module, task: str | None = None) -> dict[str, T
     Examples:
         >>> factors = leftmod.adapter_state_dict(generator, "neon")
     """
+    require_in_memory(model)
     return {
         f"{key}.{name}": factor
         for key, modulator in modulators_of(model, chosen_task(model, task)).items()
@@ -469,6 +474,7 @@ def merge[Model: nn.Module](model: Model) -> Model:
     Examples:
         >>> plain = leftmod.merge(generator)
     """
+    require_in_memory(model)
     merged = copy.deepcopy(model)
     pairs = zip(adapted_tensors(merged), adapted_tensors(model), strict=True)
     active = [(*entry, own[3].choice()) for entry, own in pairs if own[3].choice().modulators]

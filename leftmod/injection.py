@@ -22,8 +22,8 @@ from leftmod.utils import private
 from leftmod.utils.read_only import REFUSAL
 from leftmod.utils.wrappers import is_peft
 
-# These shard, move and offload parameters, and read `layer.weight` only to put it back.
-_STORAGE_MANAGERS = ("torch.distributed.fsdp.", "accelerate.")
+# These shard, prune, move and offload parameters, and read `layer.weight` only to put it back.
+_STORAGE_MANAGERS = ("torch.distributed.fsdp.", "torch.nn.utils.prune.", "accelerate.")
 _REPARAMETRISERS = (
     "torch.nn.utils.parametrize.register_parametrization",
     "torch.nn.utils.weight_norm.apply",

@@ -19,7 +19,7 @@ from leftmod.utils import rng
 from leftmod.utils.limits import MAX_RANK
 from leftmod.utils.private import is_eager
 from leftmod.utils.seeding import seeded
-from leftmod.utils.wrappers import whole
+from leftmod.utils.wrappers import values_of, whole
 
 ADDITIVE = (".b_add", ".a_out", ".a2_in")  # The name endings of the factors that scale a sum.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -109,7 +109,11 @@ class Modulator(nn.Module):
 
     def factors(self) -> dict[str, Tensor]:
         """Return copies of the factors, as they stand in the paper's formulas."""
-        return {n: whole(p.detach()) * self._unit_of(n) for n, p in self.named_parameters()}
+        factors = {name: values_of(self, name, each) for name, each in self.named_parameters()}
+        unit = values_of(self, "unit", self.unit)
+        if any(each.is_meta for each in factors.values()):
+            raise ValueError("This task's factors are offloaded. Save it before offloading.")
+        return {n: x * (unit.to(x) if n == self.scaled_factor else 1) for n, x in factors.items()}
 
     def _unit_of(self, name: str) -> Tensor | float:
         # A copy, since DistributedDataParallel rewrites buffers that a gradient may still need.
@@ -220,7 +224,7 @@ class KernelModulator(Modulator):
 
     def forward(self, weight: Tensor) -> Tensor:
         groups, rank = self.layout.groups, self.design.rank
-        inner = self.m_out * self.m_inst if rank == 1 else self.m_out @ self.m_inst
+        inner = torch.einsum("oq,sqk->sok", self.m_out, self.m_inst)
         if self.design.additive:
             inner = inner + self.a1_out @ self.a1_inst.T
         inner = ACTIVATIONS[self.design.activation](inner).unflatten(1, (groups, -1))

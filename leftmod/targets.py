@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +24,7 @@ from leftmod.modulators import (
 )
 from leftmod.packing import Packed
 from leftmod.utils.modes import evaluating
-from leftmod.utils.wrappers import named_layers
+from leftmod.utils.wrappers import from_offload_hook, named_layers, require_in_memory
 
 Patterns = str | Iterable[str] | None
 
@@ -86,6 +85,7 @@ def find_targets(
     model: nn.Module, include: Patterns = None, exclude: Patterns = None, with_peft: bool = False
 ) -> list[Target]:
     """Return the weights, and linear layers' biases, whose layers' names the patterns admit."""
+    require_in_memory(model)
     found: dict[Tensor, Target] = {}
     for path, layer in named_layers(model, with_peft):
         for name, tensor, target in _tensors_of(path, layer):
@@ -181,10 +181,3 @@ def _device(layer: nn.Module, weight: Tensor) -> torch.device:
         return weight.device
     device = from_offload_hook(layer, "execution_device")
     return torch.device("cpu" if device is None else device)
-
-
-def from_offload_hook(layer: nn.Module, name: str) -> Any:
-    """Return an attribute of the hook, or of one of the hooks, that Accelerate put on a layer."""
-    hook = getattr(layer, "_hf_hook", None)
-    values = (getattr(each, name, None) for each in getattr(hook, "hooks", [hook]))
-    return next((value for value in values if value is not None), None)

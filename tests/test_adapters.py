@@ -38,9 +38,7 @@ def test_only_the_active_tasks_factors_are_trainable(generator, z):
     with_tasks(generator, z, "a", "b")
     factors = leftmod.adapter_state_dict(generator, "b")
     assert sum(p.numel() for p in trainable(generator)) == sum(map(torch.numel, factors.values()))
-    added = [
-        key for key in set(generator.state_dict()) - keys if not key.endswith(("unit", "state"))
-    ]
+    added = [key for key in set(generator.state_dict()) - keys if not key.endswith(("unit", "=b"))]
     assert len(added) == len(factors)
     assert keys < set(generator.state_dict())
 

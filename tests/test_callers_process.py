@@ -1,6 +1,5 @@
 """A library call leaves the caller's process as it found it, and uses few private APIs."""
 
-import contextvars
 import ctypes
 import re
 import threading
@@ -11,6 +10,7 @@ import torch
 from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState, GradientState
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import leftmod
@@ -111,24 +111,25 @@ def test_writes_are_counted_and_many_tensors_move_at_once():
         assert private.writes_to(torch.ones(1)) == 0
 
 
-def test_a_backward_pass_tells_its_node_its_context_and_whether_it_is_batched():
-    variable, seen = contextvars.ContextVar("variable"), []
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_regions_notes_reach_its_recomputation(reentrant):
+    seen = []
 
-    class Noting(torch.autograd.Function):
-        forward = staticmethod(lambda _, x: x.clone())
+    def region(x):
+        running, recomputing = private.checkpointed_regions()
+        for notes in running:
+            notes["said"] = "hello"
+        seen.append(recomputing)
+        return x.sin()
 
-        @staticmethod
-        def backward(_, gradient):
-            context = contextvars.Context().run(private.context_of_backward)
-            seen.append(
-                (private.running_node_number(), context[variable], private.is_batched(gradient))
-            )
-            return gradient
+    checkpoint(region, torch.ones(2, requires_grad=True), use_reentrant=reentrant).sum().backward()
+    assert seen == [[], [{"said": "hello"}]]
+    assert private.checkpointed_regions() == ([], [])
 
-    x, number = torch.ones(2, requires_grad=True), private.next_node_number()
-    y = Noting.apply(x)
-    variable.set("the caller's")
+
+def test_a_batched_gradient_is_told_from_a_plain_one():
+    x, seen = torch.ones(2, requires_grad=True), []
+    (y := 2 * x).register_hook(lambda gradient: seen.append(private.is_batched(gradient)))
     torch.autograd.grad(y, x, x, retain_graph=True)
     torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
-    assert seen == [(number, "the caller's", False), (number, "the caller's", True)]
-    assert private.running_node_number() is None
+    assert seen == [False, True]

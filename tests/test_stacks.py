@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -13,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 import leftmod
 from leftmod.store.adapter import Adapter, _checksum
-from leftmod.switch import scopes
 from tests.helpers import assert_same, learned, on_two_processes, snapshot, tiny_unet, trainable
 
 
@@ -240,18 +241,62 @@ def test_a_recomputed_backward_pass_belongs_to_the_task_of_its_forward_pass(reen
     )
 
 
-def test_a_recomputation_whose_task_is_gone_or_forgotten_is_refused():
-    model, x = learned(learned(mlp(), "a"), "b"), torch.randn(3, 4)
-    loss = checkpoint(model, x, use_reentrant=False).sum()
-    leftmod.delete_adapter(model, "b")
-    with pytest.raises(RuntimeError, match="'b' was deleted"):
-        loss.backward()
-    leftmod.set_adapter(model, "a")
-    loss = checkpoint(model, x, use_reentrant=False).sum()
-    for _ in range(scopes.MAX_CHANGES):
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("inner", [False, True])
+def test_nested_regions_keep_their_tasks_in_another_thread_and_after_a_deletion(outer, inner):
+    def gradient(first, second):
+        def body(x):
+            with leftmod.use_adapter(model, "b"):
+                x = second(model, x)
+            return model(second(model, x))
+
+        model, x = learned(learned(mlp(), "b"), "a"), torch.ones(3, 4, requires_grad=True)
+        loss = ThreadPoolExecutor().submit(first, body, x).result().sum()
         leftmod.set_adapter(model, None)
-    with pytest.raises(RuntimeError, match="backward sooner"):
+        leftmod.delete_adapter(model, "a")
         loss.backward()
+        return x.grad
+
+    regions = (partial(checkpoint, use_reentrant=each) for each in (outer, inner))
+    assert_close(gradient(*regions), gradient(*[lambda f, x: f(x)] * 2))
+
+
+def test_a_distributed_checkpoint_which_loads_in_place_does_not_touch_another_task():
+    from torch.distributed import checkpoint as saving
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+    model = learned(learned(mlp(), "b"), "a")
+    saving.save(get_model_state_dict(model), checkpoint_id="saved")
+    saving.load(get_model_state_dict(model), checkpoint_id="saved")
+    leftmod.set_adapter(model, "b")
+    before = snapshot(model)
+    with pytest.raises(saving.CheckpointException, match="task=b"):
+        saving.load(get_model_state_dict(model), checkpoint_id="saved")
+    assert_same(snapshot(model), before)
+
+
+def test_an_offloaded_task_is_saved_whole_or_refused():
+    from accelerate import cpu_offload
+
+    model, on_disk = learned(mlp()), learned(tiny_unet())
+    expected = leftmod.adapter_state_dict(model)
+    leftmod.save_adapter(cpu_offload(model, "cpu", offload_buffers=True), "a")
+    assert_same(leftmod.adapter_state_dict(leftmod.load_adapter(mlp(), "a")), expected)
+    options = {"offload_type": "leaf_level", "offload_to_disk_path": "disk"}
+    on_disk.enable_group_offload(torch.device("cpu"), **options)
+    with pytest.raises(ValueError, match="offloaded to disk"):
+        leftmod.save_adapter(on_disk, "b")
+
+
+def test_a_layer_is_pruned_under_its_task_and_a_fused_lora_is_refused():
+    from torch.nn.utils import prune
+
+    layer, unet = learned(nn.Linear(4, 4)), with_lora(tiny_unet())
+    expected = layer.weight.clone()
+    assert_same(prune.identity(layer, "weight").weight, expected)
+    unet.mid_block.attentions[0].to_q.merge()
+    with pytest.raises(ValueError, match="A LoRA is fused"):
+        leftmod.wrap(unet)
 
 
 def test_patterns_may_be_spelled_as_in_peft_and_each_must_match():

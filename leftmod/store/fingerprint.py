@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from leftmod.modulators import Modulator
-from leftmod.targets import from_offload_hook
-from leftmod.utils.wrappers import named_layers, whole
+from leftmod.utils.wrappers import named_layers, require_in_memory, values_of
 
 Fingerprint = dict[str, list[float]]
 TOLERANCE = 0.02  # Of the norm. Rounding to bfloat16 moves a projection by about 0.002.
@@ -19,21 +18,16 @@ TOLERANCE = 0.02  # Of the norm. Rounding to bfloat16 moves a projection by abou
 
 def fingerprint(model: nn.Module) -> Fingerprint:
     """Sum up the base's parameters. One in float8 has a fourth number: how far it may be off."""
+    require_in_memory(model)
     sketches, seen = {}, set()
     for path, layer in named_layers(model):
         own = () if isinstance(layer, Modulator) else layer.named_parameters(path, recurse=False)
         for name, parameter in own:
-            values = _offloaded(layer, name) if parameter.is_meta else parameter
-            if parameter not in seen and parameter.is_floating_point() and values is not None:
+            values = values_of(layer, name.rpartition(".")[2], parameter)
+            if parameter not in seen and parameter.is_floating_point() and not values.is_meta:
                 sketches[name] = _sketch(values)
             seen.add(parameter)
     return sketches
-
-
-def _offloaded(layer: nn.Module, name: str) -> Tensor | None:
-    """Return a parameter from where Accelerate keeps it between uses."""
-    weights = from_offload_hook(layer, "weights_map")
-    return None if weights is None else weights[name.rpartition(".")[2]]
 
 
 def first_difference(saved: Fingerprint, actual: Fingerprint) -> str | None:
@@ -47,7 +41,7 @@ def first_difference(saved: Fingerprint, actual: Fingerprint) -> str | None:
 
 
 def _sketch(parameter: Tensor) -> list[float]:
-    matrix = torch.atleast_2d(whole(parameter.detach())).flatten(1).cpu().float()
+    matrix = torch.atleast_2d(parameter).flatten(1).cpu().float()
     rows, columns = map(_signs, matrix.shape)
     with torch.autocast("cpu", enabled=False):
         numbers = [matrix.norm(), *((matrix @ columns) * rows).sum(0)]

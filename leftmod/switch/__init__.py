@@ -1,10 +1,10 @@
 """All tasks' modulators for one tensor, and the choice among them."""
 
-import hashlib
 import weakref
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, Self
+from urllib.parse import quote, unquote
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from leftmod.utils import private
 from leftmod.utils.modes import LOCK
 from leftmod.utils.read_only import read_only
 
-LABEL_KEY, LABEL_BYTES = "_extra_state", 64
+LABEL = "task="
 
 
 class Switch(nn.Module):
@@ -62,19 +62,7 @@ class Switch(nn.Module):
         """Return what applies here: in this thread, or in the forward pass being recomputed."""
         if torch.compiler.is_dynamo_compiling():
             return self.window.choice
-        found: Choice | Mapping[str, float] | None
-        if (node := private.running_node_number()) is None:
-            scopes.own_changes()
-            found = scopes.scoped(self)
-        else:
-            found = scopes.recomputed(self, node)
-        if found is None:
-            active: Any = self._modules["active"]
-            found = Choice(self.blend, tuple(active._modules.values()), self.strengths)
-        elif not isinstance(found, Choice):
-            if gone := found.keys() - self.tasks.keys():
-                raise RuntimeError(f"The task {min(gone)!r} was deleted before its backward pass.")
-            found = self.choose(found)
+        found = scopes.resolve(self, self._active_choice)
         if not torch.is_grad_enabled():
             return found
         factors = [p for each in found.modulators for p in each.parameters() if p.requires_grad]
@@ -87,6 +75,10 @@ class Switch(nn.Module):
                 "Build DistributedDataParallel again after switching tasks."
             )
         return found
+
+    def _active_choice(self) -> Choice:
+        active: Any = self._modules["active"]
+        return Choice(self.blend, tuple(active._modules.values()), self.strengths)
 
     def modulator(self, task: str) -> Modulator:
         """Return a task's modulator, or a copy if the task is frozen and not active."""
@@ -135,26 +127,26 @@ class Switch(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self.blend:  # In floats, which survive safetensors, and any copy or average of the dict.
-            destination[prefix + LABEL_KEY] = torch.tensor(self._label(), dtype=torch.float32)
+        """Name the active tasks in a key, which survives safetensors and any copy of the dict."""
+        if self.blend:
+            destination[prefix + self._label()] = torch.zeros(1)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *_: Any) -> None:
         """Refuse to write one task's factors over another's, whose keys are the same."""
-        label = state.get(prefix + LABEL_KEY)
-        if label is None or label.is_meta or not self.blend:
-            return
-        if (saved := label.float().round().int().tolist()) != self._label():
-            names = bytes(each % 256 for each in saved).decode(errors="replace")[8:].strip()
-            raise ValueError(
-                f"This state dict holds the factors of {names}, and {list(self.blend)} is active. "
-                "Call set_adapter first, or move tasks with save_adapter and load_adapter."
-            )
+        for key in state if self.blend else ():
+            if key.startswith(prefix + LABEL) and key != prefix + self._label():
+                saved = [*map(unquote, key.removeprefix(prefix + LABEL).split("+"))]
+                raise ValueError(
+                    f"This state dict holds the factors of {saved}, and {list(self.blend)} is "
+                    "active. Call set_adapter first, or use save_adapter and load_adapter."
+                )
 
-    def _label(self) -> list[int]:
-        """Return a hash of the active tasks' names, and as much of the names as fits."""
-        names = repr(list(self.blend)).encode()
-        label = hashlib.sha256(names).hexdigest()[:8].encode() + names
-        return list(label[:LABEL_BYTES].ljust(LABEL_BYTES))
+    def _label(self) -> str:
+        return LABEL + "+".join(quote(task, "").replace(".", "%2E") for task in self.blend)
+
+    def __getattr__(self, name: str) -> Any:
+        # torch's distributed checkpoints look up each key of a state dict as an attribute.
+        return None if name.startswith(LABEL) else super().__getattr__(name)
 
 
 class _Window(ModuleType):

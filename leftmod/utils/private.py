@@ -4,7 +4,7 @@ None is looked up at import. Beyond these, the core extends `nn.Module` through 
 members that torch's own layers use, such as `_parameters`, `_apply` and `_load_from_state_dict`.
 """
 
-import contextvars
+import inspect
 from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +12,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.autograd.function import FunctionCtx
 
+Notes = dict[Any, Any]
+_CHECKPOINT = "torch.utils.checkpoint"
 _synchronised: WeakKeyDictionary[nn.Module, set[Tensor]] = WeakKeyDictionary()
 
 
@@ -39,21 +42,42 @@ def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
     torch._foreach_lerp_(tensors, ends, weight)
 
 
-def next_node_number() -> int:
-    """Return the number of this thread's next autograd node, which dates an event among them."""
-    return torch._C._autograd._get_sequence_nr()
+def checkpointed_regions() -> tuple[list[Notes], list[Notes]]:
+    """Return the notes of the regions that are running for later, and of those being recomputed.
+
+    A region's notes last from its forward pass to its recomputation, in whichever thread. Nothing
+    public links the two, short of an argument to each call of `checkpoint`. The innermost is first.
+    """
+    autograd, hooks = torch._C._autograd, []
+    while pair := autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(hooks):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    own = (pack for pack, _ in hooks if getattr(pack, "__module__", "") == _CHECKPOINT)
+    cells = (cell.cell_contents for pack in own for cell in pack.__closure__ or ())
+    running = [each for each in cells if type(each).__name__ == "_CheckpointFrame"]
+    recomputing = []
+    # Reentrant checkpoints, torch's or another library's, are autograd functions.
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    frame = inspect.currentframe() if hooks or in_function or _in_backward() else None
+    while frame := frame and frame.f_back:
+        name, variables = frame.f_code.co_name, frame.f_code.co_varnames
+        if name == "unpack_hook" and frame.f_globals["__name__"] == _CHECKPOINT:
+            recomputing.append(frame.f_locals["frame"])
+        elif name in ("forward", "backward") and variables:
+            context = frame.f_locals.get(variables[0])
+            if isinstance(context, FunctionCtx):
+                (running if name == "forward" else recomputing).append(context)
+    return [*map(_notes, running)], [*map(_notes, recomputing)]
 
 
-def running_node_number() -> int | None:
-    """Return the number of the node whose backward is running. Nothing public dates a recompute."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
-def context_of_backward() -> contextvars.Context:
-    """Return the context that called `backward`, since a GPU's nodes run in another thread."""
-    stashed = torch._C._is_key_in_tls("context") and torch._C._get_obj_in_tls("context")
-    return stashed or contextvars.copy_context()
+def _notes(region: object) -> Notes:
+    return vars(region).setdefault("_leftmod_notes", {})
 
 
 def escapes_ddp(parameters: Iterable[Tensor]) -> bool:

@@ -1,6 +1,7 @@
-"""Seeing a model through the wrappers of torch and PEFT, whose names are not the model's own."""
+"""Seeing a model through the wrappers and hooks that other libraries put on it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -43,6 +44,29 @@ def named_layers(model: nn.Module, with_peft: bool = False) -> Iterator[tuple[st
 def whole(tensor: Tensor) -> Tensor:
     """Gather a sharded tensor, which every process must then do. Return any other as it is."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def values_of(layer: nn.Module, name: str, tensor: Tensor) -> Tensor:
+    """Return a layer's own tensor whole, from wherever FSDP or Accelerate keeps it."""
+    weights = from_offload_hook(layer, "weights_map") if tensor.is_meta else None
+    return whole((tensor if weights is None else weights[name]).detach())
+
+
+def from_offload_hook(layer: nn.Module, name: str) -> Any:
+    """Return an attribute of the hook, or of one of the hooks, that Accelerate put on a layer."""
+    hook = getattr(layer, "_hf_hook", None)
+    values = (getattr(each, name, None) for each in getattr(hook, "hooks", [hook]))
+    return next((value for value in values if value is not None), None)
+
+
+def require_in_memory(model: nn.Module) -> None:
+    """diffusers leaves arbitrary numbers in the place of weights that it has offloaded to disk."""
+    for module in model.modules():
+        for hook in getattr(vars(module).get("_diffusers_hook"), "hooks", {}).values():
+            if getattr(getattr(hook, "group", None), "offload_to_disk_path", None):
+                raise ValueError(
+                    "This model's weights are offloaded to disk. Add and save its tasks first."
+                )
 
 
 def is_peft(module: nn.Module) -> bool:
