@@ -25,7 +25,7 @@ from leftmod.settings import DEFAULT_STEPS
 BASE = Path(__file__).parent / "bases" / "cats"
 COUNT, TOP = 300, 0.2
 SCORING: dict[str, Any] = {"count": COUNT, "features": "dinov2-112"}
-CURVE_EVERY, RACE_STEPS = 300, (20, 40, 80, 160, 320)
+CURVE_EVERY, RACE_STEPS = 300, (20, 30, 40, 60, 80, 160, 320)
 
 
 def pictures(generator: nn.Module, count: int) -> list[Image.Image]:

@@ -14,8 +14,10 @@ from leftmod.metrics.collapse import copies, has_collapsed
 from leftmod.recipes.few_shot.appearance import FeatureMaps
 from leftmod.recipes.few_shot.best_step import BestStep
 from leftmod.recipes.few_shot.fast import Fast
+from leftmod.recipes.few_shot.layout import Layout
 from leftmod.recipes.few_shot.sensitivity import MAX_RATE, measured_rates
 from leftmod.recipes.few_shot.sliced import SlicedDistance
+from leftmod.recipes.few_shot.structure import smoothness_loss
 from leftmod.recipes.few_shot.survey import survey
 from leftmod.settings import TrainSettings
 from tests.helpers import assert_same
@@ -91,6 +93,28 @@ def test_the_sliced_distance_is_the_cost_of_matching_sorted_values():
     assert torch.cosine_similarity(own, exact, 0) > 0.97
 
 
+def test_a_stain_counts_only_where_the_guide_is_flat():
+    guide = torch.zeros(1, 3, 32, 32)
+    guide[..., 16:] = torch.randn(1, 3, 32, 16)
+    left, right = torch.zeros(2, 1, 3, 32, 32)
+    left[..., 8, 4] = right[..., 8, 24] = 0.01
+    assert smoothness_loss(right, guide) == 0 < smoothness_loss(left, guide)
+
+
+def test_a_sample_must_have_the_colours_that_mark_the_shots_and_no_others():
+    def pictures(count, centre=None):
+        cells = torch.rand(count, 3, 4, 4) * 2 - 1
+        if centre:
+            cells[:, :, 1:3, 1:3] = torch.tensor(centre)[:, None, None]
+        return cells.repeat_interleave(4, 2).repeat_interleave(4, 3)
+
+    orange, layout = [1, 0.2, -1], Layout(pictures(10, [1, 0.2, -1]), pictures(48))
+    members, others = pictures(16, orange), pictures(16)
+    assert layout.membership_loss(members) < 0.01 * layout.membership_loss(others)
+    assert layout.variety_loss(members) == 0
+    assert layout.variety_loss(members[:1].repeat(4, 1, 1, 1)) > 0.6
+
+
 def test_flat_pictures_train_to_finite_factors(base):
     Path("flat").mkdir()
     for index in range(2):
@@ -126,6 +150,7 @@ def test_a_run_stores_its_best_step_and_not_its_last(base, shots, monkeypatch):
         with progress.generator() as generator:
             seen[progress.step] = leftmod.adapter_state_dict(generator)
 
+    monkeypatch.setattr("leftmod.recipes.few_shot.fast.LEAST_INTERVAL", 1)
     monkeypatch.setattr(BestStep, "consider", preferring_the_third)
     leftmod.train("t", shots, base, steps=5, callback=note)
     stored = leftmod.AdapterStore().load(leftmod.load_generator(base), "t")

@@ -80,7 +80,10 @@ def test_any_number_of_images_and_batch_size_trains_every_factor(base, recipe, c
     # The mapping of `fast` learns only from pictures that the base can draw already.
     assert [key for key in still if recipe != "fast" or "mapping" not in key] == []
     logged = EventAccumulator("adapters/_runs/t/tensorboard").Reload().Tags()["scalars"]
-    expected = {"paper": {"r1", "path", "modes"}, "fast": {"twins", "lines", "variety", "copying"}}
+    expected = {
+        "paper": {"r1", "path", "modes"},
+        "fast": {"reconstruction", "structure", "variety", "copying"},
+    }
     assert expected[recipe] <= set(logged)
 
 

@@ -1,11 +1,13 @@
 """The default recipe for a GAN. It trains no discriminator, and downloads nothing.
 
-Four losses act on the adapter:
+These losses act on the adapter:
 - Appearance: samples have the shots' distributions of colours, patches and features, and no
   colour that the shots lack.
-- Lines: each sample keeps its lines where the base draws them from the same style.
-- Twins: each shot is redrawn from the style that the base would need for it.
-- Mapping: if the base can already draw such pictures, its styles move towards the twins'.
+- Structure: each sample keeps its lines, and its flat areas, where the base has them.
+- Diversity: samples differ from each other nearly as much as the shots do.
+- Reconstruction: each shot is drawn from its pivot, the style that the base would need for it.
+- Mapping and membership: if the base can already draw such pictures, its styles move towards the
+  pivots', and each sample takes the colours that mark the shots.
 """
 
 import math
@@ -23,10 +25,11 @@ from leftmod.modulators import KernelModulator, MatrixModulator
 from leftmod.recipes.few_shot.appearance import Appearance, FeatureMaps
 from leftmod.recipes.few_shot.base import FewShot
 from leftmod.recipes.few_shot.best_step import BestStep
+from leftmod.recipes.few_shot.layout import Layout
+from leftmod.recipes.few_shot.pivots import Pivots, pixel_error
 from leftmod.recipes.few_shot.sensitivity import measured_rates
-from leftmod.recipes.few_shot.structure import line_loss, shrunk
+from leftmod.recipes.few_shot.structure import shrunk, smoothness_loss, structure_loss
 from leftmod.recipes.few_shot.survey import survey
-from leftmod.recipes.few_shot.twins import Twins, clipped, pixel_error
 from leftmod.settings import TrainSettings
 from leftmod.training import Losses, Step
 from leftmod.training.processes import from_main
@@ -36,30 +39,38 @@ from leftmod.utils.devices import computing_in, fastest_dtype
 from leftmod.utils.modes import evaluating
 from leftmod.utils.seeding import may_draw, seeded
 
-WEIGHTS = {"colours": 2, "patches": 4, "features": 2.5, "palette": 5}
-WEIGHTS |= {"lines": 2.5, "twins": 2, "mapping": 1}
+WEIGHTS: dict[str, float] = {"colours": 2, "patches": 4, "features": 2.5, "palette": 5}
+WEIGHTS |= {"structure": 1.5, "smoothness": 20, "diversity": 3, "reconstruction": 2}
+WEIGHTS |= {"mapping": 1, "membership": 0}
 MAPPING_RATE, DRIFT_RATE, WARM_UP_STEPS = 0.04, 0.05, 20
 MAPPING_BATCH = 64
-MAX_SHOTS, MAX_SAMPLES, PROJECTION_STEPS, PROBES = 32, 256, 10, 2
-CHECKS, CHECKED = 10, 24
+MAX_SHOTS, MAX_SAMPLES, PROJECTION_STEPS, PROBES = 32, 512, 10, 2
+CHECKS, CHECKED, LEAST_INTERVAL = 10, 24, 30
+FLAT_BASE = 0.35  # A base draws flat art if this share of its samples' area is flat.
 
 
 @dataclass(frozen=True)
-class Shapes:
-    """What depends on whether the base's figures are kept."""
+class Preset:
+    """What depends on the kind of base, and on whether its figures are kept."""
 
     weights: dict[str, float]
     speed: float  # A factor on the synthesis network's rates.
     subset_speed: float  # The same for a subset, which the mapping learns with little help.
-    subset_spread: float  # The share of the styles' spread that a subset keeps.
+    gathering: tuple[float, float, float]  # The arguments of `Pivots.gathered`.
+    end_to_end: bool = False  # Whether the losses on images train the mapping too.
 
 
-KEPT = Shapes(WEIGHTS, speed=1, subset_speed=0.25, subset_spread=0.6)
-LOOSE = Shapes(WEIGHTS | {"features": 5, "lines": 0.6, "twins": 10}, 2, 2, subset_spread=0.9)
+PHOTOS = Preset(WEIGHTS | {"membership": 4}, 1, 0.06, (1.3, 0.4, 1.1), end_to_end=True)
+# In flat art, the styles between two figures draw neither, so the mapping must not wander there.
+FLAT_ART = Preset(WEIGHTS | {"structure": 2.5}, 1, 0.25, (1, 0.5, 1))
+NEW_SHAPES = Preset(
+    WEIGHTS | {"features": 5, "structure": 0.6, "smoothness": 0, "reconstruction": 10},
+    *(2, 2, (1, 0.9, 0.9)),
+)
 
 
 class Fast(FewShot):
-    identity: ClassVar[dict[str, Any]] = {"version of the recipe": 2}
+    identity: ClassVar[dict[str, Any]] = {"version of the recipe": 3}
     periods = ()
     base_samples: Tensor
     nearness: Tensor
@@ -73,7 +84,6 @@ class Fast(FewShot):
         self.batch_size = math.ceil(settings.batch_size / settings.accumulate)
         self.base = self.view.frozen_copy()
         self.maps = FeatureMaps(discriminator.to(device))
-        self.shapes = shapes = LOOSE if settings.keep_shapes is False else KEPT
         real = to_float(shots[rng.randperm(len(shots))[:MAX_SHOTS]]).to(device)
         real = torch.cat([real, real.flip(3)]) if settings.flip else real
         mapping = dict.fromkeys(self.view.mapping_parameters().values())
@@ -82,28 +92,35 @@ class Fast(FewShot):
         # A short run gets a short survey. Its gradients are not scaled, as float16's must be.
         dtype = torch.float32 if settings.precision in ("fp32", "fp16") else fastest_dtype(device)
         with computing_in(dtype, device):
-            count = min(MAX_SAMPLES, 16 + self.steps)
+            count = min(MAX_SAMPLES, 16 + 2 * self.steps)
             found = survey(self.base, self.maps, real, count, self.batch_size)
-            self.twins = Twins(self.base, real, found.nearest)
+            self.pivots = Pivots(self.base, real, found.nearest)
             steps = math.ceil(min(PROJECTION_STEPS, self.steps) * found.nearness)
-            self.twins.project(self.base, self.maps, found, steps, self.batch_size)
+            self.pivots.project(self.base, self.maps, found, steps, self.batch_size)
             self.appearance = Appearance(self.maps, real, self.batch_size)
+            self.layout = Layout(real, found.samples)
             rates = measured_rates(self.view, layers, min(PROBES, self.steps), self.batch_size)
         # Rounding may differ between devices, and all processes must take the same steps.
-        rates, nearness = from_main(lambda: (rates, found.nearness if layers else 1.0))
+        rates, nearness, flat = from_main(
+            lambda: (rates, found.nearness if layers else 1.0, found.flatness > FLAT_BASE)
+        )
+        kept = FLAT_ART if flat else PHOTOS
+        self.preset = preset = NEW_SHAPES if settings.keep_shapes is False else kept
+        self.smoothness = min(1, found.shots_flatness / (found.flatness + 1e-6)) ** 2
+        self.moves_mapping = nearness > 0
         self.register_buffer("nearness", torch.tensor(float(nearness)))
         self.register_buffer("polarity", torch.tensor(found.polarity))
         self.register_buffer("base_samples", found.samples, persistent=False)
         if found.polarity < 0:
             _start_as_negative(self.view)
 
-        speed = shapes.speed ** (1 - nearness) * shapes.subset_speed**nearness
+        speed = preset.speed ** (1 - nearness) * preset.subset_speed**nearness
         groups = [
             {"params": layer, "lr": speed * rate} for layer, rate in zip(layers, rates, strict=True)
         ]
         depth = len(self.view.styled.mapping.layers) if self.view.styled else 1
         groups.append({"params": list(mapping), "lr": nearness * MAPPING_RATE / depth})
-        groups.append({"params": [self.twins.drifts], "lr": DRIFT_RATE})
+        groups.append({"params": [self.pivots.drifts], "lr": DRIFT_RATE})
         self.optimizers = [torch.optim.Adam(groups, betas=(0.8, 0.99), fused=True)]
         self.best = BestStep(self.trained())
 
@@ -114,35 +131,39 @@ class Fast(FewShot):
     def losses(self, count: int) -> Losses:
         z = self.view.latents(max(count, MAPPING_BATCH))
         w = self.view.styles(z)
-        twin_styles, shots = self.twins.draw(max(1, count // 2))
+        pivot_styles, shots = self.pivots.draw(max(1, count // 2))
         with torch.no_grad():
             guides = self.polarity * self.base.draw(w[:count]).clamp(-1, 1)
             targets = [shots, *self.maps(shots)]
-        images = clipped(self.view.draw(torch.cat([w[:count].detach(), twin_styles])))
+        styles = w[:count] if self.preset.end_to_end and self.moves_mapping else w[:count].detach()
+        images = self.view.draw(torch.cat([styles, pivot_styles])).float()
         free, paired = zip(*(x.split(count) for x in (images, *self.maps(images))), strict=True)
-        redrawing, doubt = self.twins.loss(list(paired), targets)
-        # Beside twins that match their shots, the distributions of a few samples only add noise.
+        reconstruction, misfit = self.pivots.loss(list(paired), targets)
+        # Beside pivots that match their shots, the distributions of a few samples only add noise.
         losses = {
-            name: doubt**3 * x for name, x in self.appearance(free[0], list(free[1:])).items()
+            name: misfit**3 * x for name, x in self.appearance(free[0], list(free[1:])).items()
         }
         losses |= {
             "palette": self.appearance.off_palette(free[0]),
-            "lines": line_loss(free[0], guides),
-            "twins": redrawing,
+            "structure": structure_loss(free[0], guides),
+            "smoothness": self.smoothness * smoothness_loss(free[0], guides),
+            "diversity": self.layout.variety_loss(free[0]),
+            "reconstruction": reconstruction,
+            "membership": self.nearness * self.layout.membership_loss(free[0]),
             "mapping": self.mapping_loss(z, w),
         }
-        return {name: self.shapes.weights[name] * loss for name, loss in losses.items()}
+        return {name: self.preset.weights[name] * loss for name, loss in losses.items()}
 
     def mapping_loss(self, z: Tensor, w: Tensor) -> Tensor:
-        """Ask for the base's styles, gathered around the twins' mean as far as `nearness` says."""
+        """Ask for the base's styles, gathered around the pivots' mean as far as `nearness` says."""
         own = self.base.styles(z)
-        departures = self.shapes.subset_spread * (own - self.twins.mean)
-        gathered = self.twins.projected.mean(0) + departures
+        gathered = self.pivots.gathered(own, *self.preset.gathering)
         errors = (w - own.lerp(gathered, self.nearness)).square().sum(1)
-        return errors.mean() / (self.twins.axes.square().sum() + 1e-12)
+        return errors.mean() / (self.pivots.axes.square().sum() + 1e-12)
 
     def checks_at(self, steps_done: int) -> bool:
-        return steps_done % math.ceil(self.steps / CHECKS) == 0 or steps_done == self.steps
+        interval = max(LEAST_INTERVAL, math.ceil(self.steps / CHECKS))
+        return steps_done % interval == 0 or steps_done == self.steps
 
     def check(self, step: Step) -> Losses:
         """Measure the same latents each time, and keep the adapter if it is the best so far."""
@@ -151,13 +172,13 @@ class Fast(FewShot):
             seeded(0, device=self.polarity.device, shared=may_draw(self)),
             evaluating(self.generator),
         ):
-            for z in self.view.latents(min(CHECKED, 8 + self.steps)).split(self.batch_size):
+            for z in self.view.latents(min(CHECKED, 8 + self.steps // 10)).split(self.batch_size):
                 images = self.view.draw(self.view.styles(z)).float().clamp(-1, 1)
-                styles, shots = self.twins.draw(len(z))
-                distances.append(pixel_error(clipped(self.view.draw(styles)), shots))
+                styles, shots = self.pivots.draw(len(z))
+                distances.append(pixel_error(self.view.draw(styles).float(), shots))
                 distances += self.appearance(images, self.maps(images)).values()
                 samples.append(shrunk(images))
-        drawn, shots = torch.cat(samples), shrunk(to_float(self.twins.shots))
+        drawn, shots = torch.cat(samples), shrunk(to_float(self.pivots.shots))
         with torch.autocast(drawn.device.type, enabled=False):
             measures = {
                 "closeness": torch.stack(distances).mean(),
@@ -175,7 +196,8 @@ class Fast(FewShot):
         return self.trained()
 
     def lr_schedule(self, progress: float) -> float:
-        return trapezoid(progress, warm_up=WARM_UP_STEPS / self.steps, start=1 / WARM_UP_STEPS)
+        warm_up = min(WARM_UP_STEPS, math.ceil(self.steps / 5))
+        return trapezoid(progress, warm_up=warm_up / self.steps, start=1 / warm_up)
 
 
 def _by_layer(model: nn.Module, parameters: list[Tensor]) -> list[list[Tensor]]:

@@ -1,4 +1,4 @@
-"""The loss that holds a figure's shape while its style changes. Images are [n, 3, h, w]."""
+"""The losses that hold a figure's shape while its style changes. Images are [n, 3, h, w]."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from leftmod.utils.devices import poolable
 COMPARED_AT = 64  # Pixels a side.
 FLAT = 0.003  # A window whose variance is below this has no line in it.
 MASS_SHARE = 0.25
+FLAT_RANGE = 0.15  # Of the values in a window of 5x5 pixels.
 
 
 def shrunk(images: Tensor) -> Tensor:
@@ -18,7 +19,7 @@ def shrunk(images: Tensor) -> Tensor:
     return F.adaptive_avg_pool2d(poolable(images.float()), COMPARED_AT)
 
 
-def line_loss(images: Tensor, guides: Tensor) -> Tensor:
+def structure_loss(images: Tensor, guides: Tensor) -> Tensor:
     """Ask for strokes, and masses such as hair, where the guides have them, in any contrast."""
     pair = torch.cat([shrunk(x).mean(1, keepdim=True) for x in (images, guides)], dim=1)
     strokes, masses = (
@@ -26,6 +27,19 @@ def line_loss(images: Tensor, guides: Tensor) -> Tensor:
         _correlation(F.avg_pool2d(poolable(pair), 4, ceil_mode=True)),
     )
     return 1 - strokes.lerp(masses, MASS_SHARE)
+
+
+def flatness(images: Tensor) -> Tensor:
+    """Return [n, 1, h, w]: 1 in areas of one colour, falling to 0 near any line or texture."""
+    high, low = (F.max_pool2d(sign * shrunk(images), 5, 1, 2) for sign in (1, -1))
+    return (1 - (high + low).mean(1, keepdim=True) / FLAT_RANGE).clamp(min=0)
+
+
+def smoothness_loss(images: Tensor, guides: Tensor) -> Tensor:
+    """Return the total variation where the guides are flat, in which the faintest stain counts."""
+    images, flat = shrunk(images), flatness(guides)
+    down, across = images.diff(dim=2).abs(), images.diff(dim=3).abs()
+    return (down * flat[:, :, 1:]).mean() + (across * flat[..., 1:]).mean()
 
 
 def _correlation(pair: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from leftmod.inference.view import GeneratorView
 from leftmod.recipes.few_shot.appearance import FeatureMaps
-from leftmod.recipes.few_shot.structure import shrunk
+from leftmod.recipes.few_shot.structure import flatness, shrunk
 
 DESCRIBED, LAYOUTS = 128, 48  # The samples that the discriminator sees, in colour and in grey.
 TONED, LAYOUT_SIDE = 8, 8
@@ -28,12 +28,15 @@ class Survey:
     - `polarity`: -1 if the shots' negatives look more like the base's samples, as chalk's do.
     - `nearest`: for each shot, the style of the sample whose shape is most like its own.
     - `samples`: some of the base's samples, shrunk.
+    - `flatness`, `shots_flatness`: the share of flat areas in those samples, and in the shots.
     """
 
     novelty: float
     polarity: int
     nearest: Tensor
     samples: Tensor
+    flatness: float
+    shots_flatness: float
 
     @property
     def nearness(self) -> float:
@@ -79,7 +82,9 @@ def survey(
     )
     polarity = -1 if negative > upright + INVERSION_MARGIN else 1
     nearest = (_shapes(polarity * shrunk(shots)) @ _shapes(samples).T).argmax(1)
-    return Survey(float(novelty), polarity, w[nearest], samples[:LAYOUTS].clone())
+    some = samples[:LAYOUTS].clone()
+    flat, own_flat = (float(flatness(each).mean()) for each in (some, shots))
+    return Survey(float(novelty), polarity, w[nearest], some, flat, own_flat)
 
 
 def _joined(batches: list[list[Tensor]]) -> list[Tensor]:
