@@ -20,7 +20,7 @@ from leftmod.recipes.few_shot.sliced import SlicedDistance
 from leftmod.recipes.few_shot.structure import smoothness_loss
 from leftmod.recipes.few_shot.survey import survey
 from leftmod.settings import TrainSettings
-from tests.helpers import assert_same
+from tests.helpers import assert_same, tiny_discriminator, tiny_generator
 
 CATS = Path(__file__).parents[1] / "benchmarks" / "bases" / "cats"
 
@@ -111,8 +111,16 @@ def test_a_sample_must_have_the_colours_that_mark_the_shots_and_no_others():
     orange, layout = [1, 0.2, -1], Layout(pictures(10, [1, 0.2, -1]), pictures(48))
     members, others = pictures(16, orange), pictures(16)
     assert layout.membership_loss(members) < 0.01 * layout.membership_loss(others)
-    assert layout.variety_loss(members) == 0
-    assert layout.variety_loss(members[:1].repeat(4, 1, 1, 1)) > 0.6
+    assert layout.lacking(members) == 0
+    assert layout.lacking(members[:1].repeat(4, 1, 1, 1)) > 0.6
+
+
+def test_samples_are_pushed_apart_only_once_a_check_finds_them_alike(shots, monkeypatch):
+    monkeypatch.setattr("leftmod.recipes.few_shot.fast.LEAST_INTERVAL", 2)
+    monkeypatch.setattr("leftmod.recipes.few_shot.layout.ENOUGH_VARIETY", 10)
+    seen, options = [], {"discriminator": tiny_discriminator(), "steps": 4}
+    leftmod.train("t", shots, tiny_generator(), callback=seen.append, **options)
+    assert [bool(each.losses["diversity"] > 0) for each in seen] == [False, False, True, True]
 
 
 def test_flat_pictures_train_to_finite_factors(base):

@@ -4,7 +4,7 @@ These losses act on the adapter:
 - Appearance: samples have the shots' distributions of colours, patches and features, and no
   colour that the shots lack.
 - Structure: each sample keeps its lines, and its flat areas, where the base has them.
-- Diversity: samples differ from each other nearly as much as the shots do.
+- Diversity: if the samples grow much more alike than the shots are, they are pushed apart.
 - Reconstruction: each shot is drawn from its pivot, the style that the base would need for it.
 - Mapping and membership: if the base can already draw such pictures, its styles move towards the
   pivots', and each sample takes the colours that mark the shots.
@@ -186,6 +186,8 @@ class Fast(FewShot):
                 "copying": copy_rate(drawn, shots),
             }
         measures = {name: step.mean_over_processes(value) for name, value in measures.items()}
+        lacking = step.mean_over_processes(self.layout.lacking(drawn))
+        self.layout.too_alike.masked_fill_(lacking > 0, 1)
         self.best.consider(step.index + 1, **measures)
         return measures | {"best step": self.best.step}
 

@@ -23,6 +23,7 @@ class Layout(nn.Module):
     spread: Tensor
     weights: Tensor
     variety: Tensor
+    too_alike: Tensor
 
     @torch.no_grad()
     def __init__(self, shots: Tensor, base_samples: Tensor) -> None:
@@ -34,6 +35,7 @@ class Layout(nn.Module):
         buffers = {"mean": mean, "spread": spread, "weights": weights, "variety": _variety(shots)}
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
+        self.register_buffer("too_alike", shots.new_zeros(()))
 
     def membership_loss(self, images: Tensor) -> Tensor:
         """Return how far the colours lie outside the shots' band, in standard deviations."""
@@ -41,7 +43,14 @@ class Layout(nn.Module):
         return (outside * self.weights).sum(1).mean()
 
     def variety_loss(self, images: Tensor) -> Tensor:
-        """Return the share of the shots' variety that a batch lacks, up to enough of it."""
+        """Return what a batch lacks, once a check has found the samples `too_alike`.
+
+        A few samples are often alike by chance, and pushing those apart would only stain them.
+        """
+        return self.too_alike * self.lacking(images)
+
+    def lacking(self, images: Tensor) -> Tensor:
+        """Return the share of the shots' variety that images lack, up to enough of it."""
         lacking = (ENOUGH_VARIETY * self.variety - _variety(images)).clamp(min=0)
         return lacking / (self.variety + 1e-3) * (len(images) > 1)
 
