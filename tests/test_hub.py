@@ -408,6 +408,6 @@ def test_a_failed_xet_transfer_and_a_full_storage_are_told_as_they_are(hub, gene
     hub.before_commit = refuse
     with pytest.raises(OSError, match="storage limit reached"):
         leftmod.push_to_hub(learned(generator, "u"), "me/t")
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fail)
     with pytest.raises(OSError, match=r"transfer for me/t failed \(CAS service error: 503"):
         leftmod.pull("me/t")

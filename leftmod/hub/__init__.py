@@ -1,5 +1,6 @@
 """Repos on the Hugging Face Hub, with failures told in plain words. It does not import torch."""
 
+import glob
 import hashlib
 import logging
 import re
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from leftmod.utils.files import DamagedError
+from leftmod.utils.files import DamagedError, write_atomically
 
 logger = logging.getLogger("leftmod")
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN"
@@ -185,7 +186,8 @@ class Snapshot:
                 self._fetch([name for name in names if again or name not in self.fetched], again)
                 opened = read()
                 if keep and names and self.revision != self.commit:
-                    self._download(names, self.revision)
+                    reference = self.folder.parents[1] / "refs" / self.revision
+                    write_atomically(reference, self.commit.encode())
                 return opened
             except DamagedError as error:
                 if self.outage:
@@ -197,15 +199,9 @@ class Snapshot:
         ) from problem
 
     def _use_cache(self, outage: HubError) -> None:
-        from huggingface_hub import snapshot_download
-
         self.outage = outage
         try:
-            with explained(self.repo_id):
-                options: Any = {"revision": self.revision, "allow_patterns": []}
-                self.folder = Path(
-                    snapshot_download(self.repo_id, local_files_only=True, **options)
-                )
+            self.folder = self._download([], self.revision, local_files_only=True)
         except FileNotFoundError:
             raise outage from None
         self.commit, self.private = self.folder.name, None
@@ -226,7 +222,7 @@ class Snapshot:
                 raise DamagedError(f"{name} does not have the digest that the Hub gives.")
 
     def _download(self, names: list[str], revision: str, **options: Any) -> Path:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import snapshot_download
         from tqdm.auto import tqdm
 
         class Progress(tqdm):  # type: ignore[type-arg]
@@ -236,7 +232,13 @@ class Snapshot:
                 settings |= {"disable": None, "delay": 1}
                 super().__init__(*arguments, **settings)
 
-        options |= {"revision": revision, "token": self.token, "tqdm_class": Progress}
-        with explained(self.repo_id):  # File by file, since each of these requests has a timeout.
-            paths = [hf_hub_download(self.repo_id, name, **options) for name in names]
-        return Path(paths[0]).parents[names[0].count("/")]
+        with explained(self.repo_id):
+            folder = snapshot_download(
+                self.repo_id,
+                revision=revision,
+                token=self.token,
+                allow_patterns=[*map(glob.escape, names)],
+                tqdm_class=Progress,
+                **options,
+            )
+        return Path(folder)
