@@ -27,8 +27,15 @@ from leftmod.targets import Patterns, Target, find_targets
 from leftmod.utils.modes import LOCK
 from leftmod.utils.names import some_of
 from leftmod.utils.origin import forget_origin
+from leftmod.utils.wrappers import (
+    Adaptable,
+    from_offload_hook,
+    is_peft,
+    module_of,
+    named_layers,
+    require_in_memory,
+)
 from leftmod.utils.wrappers import bare as bare
-from leftmod.utils.wrappers import from_offload_hook, is_peft, named_layers, require_in_memory
 
 Blend = str | Mapping[str, float] | None
 Resolutions = Mapping[str, tuple[int, int]] | None
@@ -38,7 +45,7 @@ _OFFLOADED = (
 )
 
 
-def wrap[Model: nn.Module](
+def wrap[Model: Adaptable](
     model: Model,
     rank: int = 1,
     *,
@@ -54,7 +61,8 @@ def wrap[Model: nn.Module](
     task.
 
     Args:
-        model: Any module with convolutions or linear layers. It is changed in place.
+        model: Any module with convolutions or linear layers, or a diffusers pipeline, whose
+            denoiser is then adapted. It is changed in place.
         rank: The rank of each factor.
         task: The name of the new task.
         include: Glob patterns on module names. If given, only the layers that match are adapted.
@@ -87,7 +95,7 @@ class Task(NamedTuple):
     notes: Notes
 
 
-def install(model: nn.Module, *tasks: Task) -> None:
+def install(model: Adaptable, *tasks: Task) -> None:
     """Add tasks to a model, and activate the last. If one is refused, none is added."""
     holders = {layer for task in tasks for each, _ in task.modulators for layer, _ in each.holders}
     with LOCK:
@@ -101,17 +109,19 @@ def install(model: nn.Module, *tasks: Task) -> None:
                     f"Choose another name, or call delete_adapter(model, {name!r}) first."
                 )
             taken[name] = notes.serial = serial
-        for attention in filter(is_fused, model.modules()):
+        for attention in filter(is_fused, module_of(model).modules()):
             require_unfused(attention, holders)
         if _offloaded_blocks(model):
             raise ValueError(_OFFLOADED)
-        for lora in (each for each in model.modules() if vars(each).get("merged_adapters")):
+        for lora in (
+            each for each in module_of(model).modules() if vars(each).get("merged_adapters")
+        ):
             if is_peft(lora) and not holders.isdisjoint(lora.children()):
                 raise ValueError(
                     "A LoRA is fused into this model, and could not be unfused under a task. "
                     "Unfuse it first, or unload it to keep it in the base."
                 )
-        freeze(model)
+        freeze(module_of(model))
         switches: dict[str, Switch] = {}
         for name, modulators, notes in tasks:
             for target, modulator in modulators:
@@ -132,7 +142,7 @@ def _switch_for(target: Target) -> Switch:
     return switch
 
 
-def copy_adapter(source: nn.Module, model: nn.Module, task: str) -> None:
+def copy_adapter(source: nn.Module, model: Adaptable, task: str) -> None:
     """Give `model` a task that a copy of it has, in place of its own of that name. Activate it."""
     if task in list_adapters(model):
         delete_adapter(model, task)
@@ -142,7 +152,7 @@ def copy_adapter(source: nn.Module, model: nn.Module, task: str) -> None:
     install(model, Task(task, copies, replace(pairs[0][1].notes)))
 
 
-def set_adapter(model: nn.Module, task: Blend, *, resolutions: Resolutions = None) -> None:
+def set_adapter(model: Adaptable, task: Blend, *, resolutions: Resolutions = None) -> None:
     """Activate a task, a blend of tasks, or the base alone.
 
     Under a blend, each weight W becomes W + sum of weight * (W_task - W).
@@ -168,9 +178,9 @@ def set_adapter(model: nn.Module, task: Blend, *, resolutions: Resolutions = Non
         _activate(blends)
 
 
-def _offloaded_blocks(model: nn.Module) -> list[nn.Module]:
+def _offloaded_blocks(model: Adaptable) -> list[nn.Module]:
     """Return the blocks in which Accelerate would overwrite one task's factors with another's."""
-    hooked = (each for each in model.modules() if "_hf_hook" in vars(each))
+    hooked = (each for each in module_of(model).modules() if "_hf_hook" in vars(each))
     return [
         m for m in hooked if all(from_offload_hook(m, n) for n in ("offload", "place_submodules"))
     ]
@@ -182,7 +192,7 @@ def _activate(blends: Mapping[Switch, Mapping[str, float]]) -> None:
 
 
 def _blends(
-    model: nn.Module, task: Blend, resolutions: Resolutions
+    model: Adaptable, task: Blend, resolutions: Resolutions
 ) -> dict[Switch, dict[str, float]]:
     """Check a task or a blend, and return each switch's part of it."""
     blend, switches = as_weights(task), _switches(model)
@@ -196,7 +206,7 @@ def _blends(
 
 @contextmanager
 def use_adapter(
-    model: nn.Module, task: Blend, *, resolutions: Resolutions = None
+    model: Adaptable, task: Blend, *, resolutions: Resolutions = None
 ) -> Iterator[None]:
     """Run a task, a blend or the base inside a `with` block, in this thread or asyncio task alone.
 
@@ -221,7 +231,7 @@ def use_adapter(
 
 
 def scope_for(
-    model: nn.Module, task: Blend | EllipsisType, resolutions: Resolutions = None
+    model: Adaptable, task: Blend | EllipsisType, resolutions: Resolutions = None
 ) -> Scope:
     """Open a scope for a task, or for `...`, one that holds on to what applies now."""
     with LOCK, torch.no_grad():
@@ -233,7 +243,7 @@ def scope_for(
             blends = _blends(model, task, resolutions)
             choices = {switch: switch.choose(blend) for switch, blend in blends.items()}
         fresh = {s: replace(each, kept=Kept()) for s, each in choices.items() if each.kept is None}
-        return Scope(model, choices | fresh)
+        return Scope(module_of(model), choices | fresh)
 
 
 def as_weights(task: Blend) -> dict[str, float]:
@@ -241,7 +251,7 @@ def as_weights(task: Blend) -> dict[str, float]:
 
 
 def _out_of_range(
-    model: nn.Module, blend: Mapping[str, float], resolutions: Mapping[str, tuple[int, int]]
+    model: Adaptable, blend: Mapping[str, float], resolutions: Mapping[str, tuple[int, int]]
 ) -> set[tuple[Switch, str]]:
     resolution_of = getattr(bare(model), "resolution_of", None)
     if resolution_of is None:
@@ -262,7 +272,7 @@ def _out_of_range(
 
 
 @contextmanager
-def disable_adapter(model: nn.Module) -> Iterator[None]:
+def disable_adapter(model: Adaptable) -> Iterator[None]:
     """Run the base inside a `with` block, and then go back to what was active.
 
     Like `set_adapter`, it acts on every thread. `use_adapter(model, None)` acts on one.
@@ -278,7 +288,7 @@ def disable_adapter(model: nn.Module) -> Iterator[None]:
         shared = [switch for switch in _switches(model) if not scopes.scope_of(switch)]
         blends = {switch: switch.blend for switch in shared}
         _activate({switch: {} for switch in shared})
-        scope = Scope(model, {s: Choice() for s in _switches(model) if s not in blends})
+        scope = Scope(module_of(model), {s: Choice() for s in _switches(model) if s not in blends})
     try:
         with scope, scope.entered():
             yield
@@ -287,7 +297,7 @@ def disable_adapter(model: nn.Module) -> Iterator[None]:
             _activate(blends)
 
 
-def list_adapters(model: nn.Module) -> list[str]:
+def list_adapters(model: Adaptable) -> list[str]:
     """List a model's tasks.
 
     Args:
@@ -304,7 +314,7 @@ def list_adapters(model: nn.Module) -> list[str]:
     return sorted(serials, key=serials.__getitem__)
 
 
-def delete_adapter(model: nn.Module, task: str) -> None:
+def delete_adapter(model: Adaptable, task: str) -> None:
     """Remove a task from a model.
 
     If the task was active alone, the base takes over. The base stays frozen.
@@ -333,7 +343,7 @@ def delete_adapter(model: nn.Module, task: str) -> None:
                 detach(layer, name)
 
 
-def unwrap[Model: nn.Module](model: Model) -> Model:
+def unwrap[Model: Adaptable](model: Model) -> Model:
     """Remove every adapter from a model, in place.
 
     Args:
@@ -348,11 +358,11 @@ def unwrap[Model: nn.Module](model: Model) -> Model:
     """
     for _, layer, name, _ in list(adapted_tensors(model)):
         detach(layer, name)
-    thaw(model)
+    thaw(module_of(model))
     return model
 
 
-def adapter_state_dict(model: nn.Module, task: str | None = None) -> dict[str, Tensor]:
+def adapter_state_dict(model: Adaptable, task: str | None = None) -> dict[str, Tensor]:
     """Copy a task's factors out of a model.
 
     Args:
@@ -376,7 +386,7 @@ def adapter_state_dict(model: nn.Module, task: str | None = None) -> dict[str, T
     }
 
 
-def summary(model: nn.Module) -> str:
+def summary(model: Adaptable) -> str:
     """Describe a model's adapters.
 
     Args:
@@ -402,33 +412,33 @@ def summary(model: nn.Module) -> str:
     lines = [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
     ]
-    base = size(model) - size(*_switches(model))
+    base = size(module_of(model)) - size(*_switches(model))
     return "\n".join(
         [*(lines if tasks else ["No adapters."]), f"The base has {base:,} parameters."]
     )
 
 
-def adapted_part(model: nn.Module) -> nn.Module:
+def adapted_part(model: Adaptable) -> nn.Module:
     """Return the module that takes adapters. A model can name a child, as `adapted_part`."""
-    model = bare(model)
-    return bare(model.get_submodule(getattr(type(model), "adapted_part", "")))
+    inner = bare(model)
+    return bare(inner.get_submodule(getattr(type(inner), "adapted_part", "")))
 
 
-def adapted_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Switch]]:
+def adapted_tensors(model: Adaptable) -> Iterator[tuple[str, nn.Module, str, Switch]]:
     """Yield the key, the layer, the attribute's name and the switch of each adapted tensor."""
     for path, layer in named_layers(adapted_part(model), with_peft=True):
         for name, switch in switches_of(layer).items():
             yield f"{path}.{name}".removeprefix("."), layer, name, switch
 
 
-def modulators_of(model: nn.Module, task: str) -> dict[str, Modulator]:
+def modulators_of(model: Adaptable, task: str) -> dict[str, Modulator]:
     keys: dict[Switch, str] = {}
     for key, _, _, switch in adapted_tensors(model):
         keys.setdefault(switch, key)
     return {key: switch.modulator(task) for switch, key in keys.items() if task in switch.tasks}
 
 
-def chosen_task(model: nn.Module, task: str | None) -> str:
+def chosen_task(model: Adaptable, task: str | None) -> str:
     """Return `task` if the model has it, or the one active task for None."""
     if task is not None:
         _require(model, _switches(model), task)
@@ -438,25 +448,32 @@ def chosen_task(model: nn.Module, task: str | None) -> str:
     return active.pop()
 
 
-def _switches(model: nn.Module) -> list[Switch]:
-    return [module for module in model.modules() if isinstance(module, Switch)]
+def _switches(model: Adaptable) -> list[Switch]:
+    return [module for module in module_of(model).modules() if isinstance(module, Switch)]
 
 
-def _active(model: nn.Module) -> set[str]:
+def _active(model: Adaptable) -> set[str]:
     return {task for switch in _switches(model) for task in switch.choice().blend}
 
 
-def _require(model: nn.Module, switches: list[Switch], task: str) -> None:
+def _require(model: Adaptable, switches: list[Switch], task: str) -> None:
     if not any(task in switch.tasks for switch in switches):
         raise ValueError(f"This model has no task {task!r}. {_tasks(model)}")
 
 
-def _tasks(model: nn.Module) -> str:
+def _tasks(model: Adaptable) -> str:
     names = some_of([*map(repr, list_adapters(model))])
     return f"Its tasks are {names}." if names else "It has none: call wrap or load_adapter first."
 
 
-def merge[Model: nn.Module](model: Model) -> Model:
+def shared_copy[Model: nn.Module](model: Model) -> Model:
+    """Copy a model, but share its weights' memory. Casting or moving the copy leaves it alone."""
+    factors = {p for switch in _switches(model) for p in switch.parameters()}
+    weights = (p for p in model.parameters() if p not in factors and type(p) is nn.Parameter)
+    return copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in weights})
+
+
+def merge[Model: Adaptable](model: Model) -> Model:
     """Bake the active task or blend into a copy of a model.
 
     A weight under spectral or weight norm becomes a plain one, since normalising it again would
@@ -494,7 +511,7 @@ def merge[Model: nn.Module](model: Model) -> Model:
             baked[switch] = nn.Parameter(value, base.requires_grad) if is_parameter else value
         setattr(layer, name, baked[switch])
     if active:
-        forget_origin(merged)
+        forget_origin(module_of(merged))
     return merged
 
 

@@ -8,16 +8,19 @@ stored parameter is in `parameters()` and `state_dict()`.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
+from torch.utils.checkpoint import checkpoint
 
 import leftmod
 from leftmod.modulators import Modulator
-from leftmod.switch import Switch
+from leftmod.switch import Switch, compute
 from leftmod.utils import private
 from leftmod.utils.read_only import REFUSAL
 from leftmod.utils.wrappers import is_peft
@@ -30,6 +33,7 @@ _REPARAMETRISERS = (
 )
 SUFFIX = "_left"  # The switch of `weight` is the submodule `weight_left`.
 _WIDE = 2**16  # Weights, below which forming the adapted one is as fast.
+_LARGE = 2**19  # Weights, below which keeping the adapted one costs little memory.
 _WAS_TRAINABLE = "_left_was_trainable"
 # Buffers that a forward pass in training mode updates: those of batch and instance norm, of
 # spectral norm in both styles, and NVIDIA's mean style.
@@ -115,6 +119,8 @@ def _subclass(plain: type, names: frozenset[str]) -> type[nn.Module]:
     members = {name: _OVERRIDES.get(name) or _property(plain, name) for name in names}
     if "weight" in names and getattr(plain, "forward", None) is nn.Linear.forward:
         members["forward"] = _linear
+    if "weight" in names and getattr(plain, "forward", None) is nn.Conv2d.forward:
+        members["forward"] = _convolution
     members |= {"plain_class": plain, "injected": names, "__module__": plain.__module__}
     return type(plain.__name__, (Injected, plain), members)
 
@@ -162,6 +168,28 @@ def _linear(layer: Any, input: Tensor) -> Tensor:
             ):
                 return modulator.linear(input, weight, layer.bias)
     return nn.Linear.forward(layer, input)
+
+
+def _convolution(layer: Any, input: Tensor) -> Tensor:
+    """Form a large weight again in the backward pass, rather than keep it until then.
+
+    A checkpoint stops recomputing once it has the convolution's inputs, so that is not repeated.
+    """
+    large = layer.in_channels * layer.out_channels * math.prod(layer.kernel_size) >= _LARGE
+    # A function mode would not be there for the recomputation.
+    plain = private.is_eager() and not (private.is_sharded(layer) or has_torch_function((input,)))
+    if large and plain and torch.is_grad_enabled():
+        choice = layer._modules["weight" + SUFFIX].choice()
+        if choice.modulators and choice.kept is None and "_hf_hook" not in layer.__dict__:
+            # Casting hooks replace the parameters' data before the backward pass.
+            base, bias = base_tensor(layer, "weight"), layer.bias
+            base, bias = (x if x is None or x.requires_grad else x.detach() for x in (base, bias))
+
+            def convolve(x: Tensor) -> Tensor:
+                return layer._conv_forward(x, compute(base, choice), bias)
+
+            return checkpoint(convolve, input, use_reentrant=False, preserve_rng_state=False)
+    return nn.Conv2d.forward(layer, input)
 
 
 def _save_pretrained(model: Any, *arguments: Any, **options: Any) -> Any:

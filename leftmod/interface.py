@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
@@ -15,11 +16,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from leftmod.adapters import list_adapters, use_adapter
-from leftmod.backbones import backbone_of
 from leftmod.images import to_picture
 from leftmod.inference.sampling import generate
 from leftmod.inference.view import GeneratorView
-from leftmod.jobs.project import Projection, project
+from leftmod.jobs.project import Noised, Projection, project
+from leftmod.models.text_to_image import TextToImage
 from leftmod.settings import MAX_SEED
 from leftmod.utils.extras import optional
 from leftmod.utils.origin import base_name
@@ -60,18 +61,17 @@ def playground(generator: nn.Module) -> "Blocks":
                     each for slot in range(min(SLOTS, len(tasks))) for each in _slot(tasks, slot)
                 ]
                 seed = gr.Number(0, label="Seed", precision=0, minimum=0, maximum=MAX_SEED - SHOWN)
+                text = _text_controls() if studio.prompted else []
             with gr.Column(scale=2):
-                samples, controls = gallery("samples", "Samples"), [seed, *blend]
-                _follow([app.load, *(c.change for c in controls)], studio.sample, controls, samples)
-                if backbone_of(GeneratorView(generator).model).adversarial:
-                    photo, found = gr.File(label="Restyle a picture", height=110), gr.State()
-                    searched = photo.change(studio.find, photo, found)
-                    restyled = gallery("restyled", "Your picture, the base and the blend")
-                    searched.then(studio.restyle, [found, *blend], restyled)
-                    if blend:
-                        _follow(
-                            [c.change for c in blend], studio.restyle, [found, *blend], restyled
-                        )
+                samples, choices = gallery("samples", "Samples"), [*text, *blend]
+                changes = [*(c.change for c in blend), *(c.submit for c in text)]
+                _follow([app.load, seed.change, *changes], studio.sample, [seed, *choices], samples)
+                photo, found = gr.File(label="Restyle a picture", height=110), gr.State()
+                searched = photo.change(studio.find, photo, found)
+                restyled = gallery("restyled", "Your picture, the base and the blend")
+                searched.then(studio.restyle, [found, *choices], restyled)
+                if changes:
+                    _follow(changes, studio.restyle, [found, *choices], restyled)
         for tab in entry_points(group=TABS):
             with gr.Tab(tab.name):
                 tab.load()(app)
@@ -164,6 +164,15 @@ def _slot(tasks: list[str], slot: int) -> tuple[Any, Any]:
         return task, gr.Slider(-1, 2, float(slot == 0), step=0.05, label=f"Weight {number}")
 
 
+def _text_controls() -> list[Any]:
+    gr = gradio()
+    return [
+        gr.Textbox(label="Prompt", placeholder="The task's own. Press Enter to draw.", max_lines=1),
+        gr.Textbox(label="Negative prompt", max_lines=1),
+        gr.Number(None, label="Guidance", placeholder="The pipeline's own", minimum=0),
+    ]
+
+
 def _follow(events: list[Any], draw: Callable[..., Any], inputs: list[Any], output: Any) -> None:
     gradio().on(events, draw, inputs, output, trigger_mode="always_last", show_progress="minimal")
 
@@ -173,23 +182,33 @@ class _Studio:
 
     def __init__(self, generator: nn.Module) -> None:
         self.generator = generator
+        self.prompted = isinstance(GeneratorView(generator).model, TextToImage)
 
-    def sample(self, seed: int | None, *blend: Any) -> list[Image.Image]:
+    def sample(self, seed: int | None, *choices: Any) -> list[Image.Image]:
+        text, blend = self._split(choices)
         with self._blending(blend):
-            return shown(generate(self.generator, range(seed or 0, (seed or 0) + SHOWN)))
+            return shown(generate(self.generator, range(seed or 0, (seed or 0) + SHOWN), **text))
 
-    def find(self, photo: str | None) -> Projection | None:
+    def find(self, photo: str | None) -> Projection | Noised | None:
         with self._blending(()):
             return project(self.generator, photo) if photo else None
 
-    def restyle(self, found: Projection | None, *blend: Any) -> list[Image.Image]:
+    def restyle(self, found: Projection | Noised | None, *choices: Any) -> list[Image.Image]:
         if found is None:
             return []
-        images = [found.picture]
+        (text, blend), images = self._split(choices), [found.picture]
+        if isinstance(found, Noised):
+            found = replace(found, options=found.options | text)
         for each in ((), blend):
             with self._blending(each):
                 images.append(found.draw(self.generator))
         return shown(torch.stack(images))
+
+    def _split(self, choices: tuple[Any, ...]) -> tuple[dict[str, Any], tuple[Any, ...]]:
+        """Part the values of a text-to-image base's controls, which come first, from the blend."""
+        names = ("prompt", "negative_prompt", "guidance") if self.prompted else ()
+        text = {name: value or None for name, value in zip(names, choices, strict=False)}
+        return text, choices[len(names) :]
 
     @contextmanager
     def _blending(self, blend: tuple[Any, ...]) -> Iterator[None]:

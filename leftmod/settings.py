@@ -19,7 +19,8 @@ MODE_TERMS = ("styles", "features", "images")
 LEFT_SETTINGS = ("rank", "additive", "activation")
 GAN_SETTINGS = {"keep_shapes": "fast", "mode_weight": "paper", "mode_terms": "paper"}  # And whose.
 SMALL_SET, LEAST_PROJECTED = 2000, 32  # Pictures, and pixels a side.
-SAMPLING_STEPS = 20
+PROMPT_SETTINGS = ("prompt", "prior_prompt", "prior_images", "prior_weight", "base_precision")
+SAMPLING_STEPS, PRIOR_IMAGES, STRENGTH = 20, 100, 0.5
 PROJECTION_STEPS = 200
 DEFAULT_FEATURES, SCORED_SAMPLES = "dinov2", 1000
 SCORE_EVERY, RUNNING_SAMPLES = 100, 300  # For scores during training.
@@ -81,7 +82,7 @@ class RunSettings:
             if takes_several(hints[entry.name]) and value is not None:
                 several = tuple(value) if isinstance(value, list | tuple) else (value,)
                 object.__setattr__(self, entry.name, several or None)
-            if rule["choices"] and value not in rule["choices"]:
+            if rule["choices"] and value not in (*rule["choices"], entry.default):
                 raise ValueError(f"Unknown {name} {value!r}. Choose {', '.join(rule['choices'])}.")
             if isinstance(value, int | float) and not rule["least"] <= value <= rule["most"]:
                 upper = "or more" if rule["most"] == math.inf else f"to {rule['most']}"
@@ -150,9 +151,31 @@ class TrainSettings(RunSettings):
         f"For paper on a GAN: the terms of the mode seeking loss. "
         f"[default: {','.join(MODE_TERMS)}]",
     )
+    prompt: str | None = setting(
+        None,
+        "For a text-to-image base: the caption of each picture that has none in NAME.txt or "
+        "metadata.jsonl. It is stored with the task, as what to draw by default.",
+    )
+    prior_prompt: Sequence[str] | None = setting(
+        None, "Prior preservation: keep drawing this prompt as the base does. It can be repeated."
+    )
+    prior_images: int | None = setting(
+        None, f"The base's pictures of those prompts, in all. [default: {PRIOR_IMAGES}]", least=1
+    )
+    prior_weight: float | None = setting(None, "The weight of their loss. [default: 1]", most=1000)
+    base_precision: str | None = setting(
+        None,
+        "For a text-to-image base: what its frozen denoiser is stored in. [default: as it is]",
+        choices=("bf16", "fp16", "fp8"),
+    )
+    gradient_checkpointing: bool = setting(
+        False, "For a diffusion base: recompute activations, to save memory.", affects_result=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.prior_prompt and (given := self.given("prior_images", "prior_weight")):
+            raise ValueError(f"--{given[0].replace('_', '-')} needs a --prior-prompt. Pass one.")
         for flag, recipe in self.gan_flags.items():
             if recipe != self.recipe:
                 raise ValueError(f"{flag} is for --recipe {recipe}. Pass that, or leave it out.")
@@ -270,6 +293,12 @@ class TrainOptions(RunOptions, total=False):
     keep_shapes: bool | None
     mode_weight: float | None
     mode_terms: str | None
+    prompt: str | None
+    prior_prompt: Sequence[str] | None
+    prior_images: int | None
+    prior_weight: float | None
+    base_precision: str | None
+    gradient_checkpointing: bool
 
 
 class PretrainOptions(RunOptions, total=False):

@@ -81,5 +81,6 @@ def _built(name: str, entry: type[Backbone] | str) -> Backbone:
 
 register_backbone("ddpm", "leftmod.backbones.diffusion:PixelDiffusion")
 register_backbone("ldm", "leftmod.backbones.diffusion:LatentDiffusion")
+register_backbone("stable-diffusion", "leftmod.backbones.text_to_image:StableDiffusion")
 register_backbone("styleswin", "leftmod.backbones.styleswin:StyleSwin")
 register_backbone("stylegan2", "leftmod.backbones.stylegan2:StyleGAN2")

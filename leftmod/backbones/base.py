@@ -5,20 +5,22 @@ Recipes are imported where they are used: they load Accelerate, which sampling h
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 
+from leftmod.adapters import unwrap
 from leftmod.formats import folder
 from leftmod.formats.onnx import write_onnx
 from leftmod.formats.source import Source
 from leftmod.formats.weights import NoDiscriminatorError
 from leftmod.inference.view import GeneratorView
 from leftmod.models.stylegan2 import Discriminator, DiscriminatorConfig
-from leftmod.settings import DEFAULT_STEPS, PretrainSettings, TrainSettings
+from leftmod.settings import DEFAULT_STEPS, PROMPT_SETTINGS, PretrainSettings, TrainSettings
 from leftmod.store.config import AdapterConfig
 
 if TYPE_CHECKING:
@@ -127,6 +129,27 @@ class Backbone:
         if not self.owns(generator):
             raise ValueError(f"A {self.name} has no backbone to save it. Register one.")
         folder.save_base(out, generator, discriminator, training, self.name)
+
+    def student(
+        self, generator: Any, pictures: Sequence[Path], settings: TrainSettings
+    ) -> nn.Module:
+        """Make the model that a few-shot run trains.
+
+        Args:
+            generator: The caller's generator, which must not change.
+            pictures: The files of the training pictures.
+            settings: The settings of the run.
+
+        Returns:
+            By default, a copy in float32 with no adapters.
+
+        Raises:
+            ValueError: A setting does not suit this family.
+        """
+        unsuited = (*PROMPT_SETTINGS, *["gradient_checkpointing"] * self.adversarial)
+        if given := settings.given(*unsuited):
+            raise ValueError(f"{self.name} takes no --{given[0].replace('_', '-')}. Leave it out.")
+        return unwrap(copy.deepcopy(generator)).float()
 
     def recipe(
         self, generator: Any, discriminator: Any, shots: Tensor, settings: TrainSettings

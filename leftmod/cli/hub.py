@@ -21,7 +21,7 @@ def push_options(command: tasks.Callback) -> tasks.Callback:
             click.option("--private/--public", default=True, help="Whether the repo is private."),
             click.option("--license", help="One of the Hub's identifiers, such as cc-by-4.0."),
             click.option(
-                "--picture", type=common.PATH, help="A PNG for the card, in place of samples."
+                "--picture", type=common.PATH, help="A picture for the card, in place of samples."
             ),
             click.option("--overwrite", is_flag=True, help="Replace another model that is there."),
             common.store_option,
@@ -36,6 +36,7 @@ def push_options(command: tasks.Callback) -> tasks.Callback:
 @click.argument("task")
 @click.argument("repo")
 @tasks.base_option
+@tasks.prompt_options
 @push_options
 def push(
     task: str, repo: str, base: str | None, store: Path, as_json: bool, **options: Any

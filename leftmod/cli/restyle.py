@@ -7,7 +7,7 @@ import click
 
 import leftmod
 from leftmod.cli import common, tasks
-from leftmod.settings import PROJECTION_STEPS
+from leftmod.settings import PROJECTION_STEPS, SAMPLING_STEPS, STRENGTH
 from leftmod.store import AdapterStore, folder_name
 from leftmod.utils.files import replacing
 
@@ -16,13 +16,23 @@ from leftmod.utils.files import replacing
 @click.argument("photo", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @tasks.task_option("A task to redraw it under. [default: every task in the store]")
 @tasks.base_option
-@click.option("--steps", default=PROJECTION_STEPS, help="Number of projection steps.")
+@click.option(
+    "--steps",
+    type=int,
+    help=f"Steps. [default: {PROJECTION_STEPS} of projection, or {SAMPLING_STEPS} of sampling]",
+)
+@click.option(
+    "--strength",
+    type=float,
+    help=f"How far a diffusion base may depart from the picture, up to 1. [default: {STRENGTH}]",
+)
+@tasks.prompt_options
 @click.option(
     "--perceptual/--no-perceptual",
     default=None,
     help="Match by LPIPS too, which downloads VGG-16. [default: from 128 px up]",
 )
-@click.option("--seed", default=0, help="Seed of the search.")
+@click.option("--seed", default=0, help="Seed of the search, or of the noise.")
 @click.option(
     "--out",
     type=common.PATH,
@@ -42,7 +52,7 @@ def restyle(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Find a picture of your own in a GAN base, and redraw it under each task.
+    """Redraw a picture of your own under each task.
 
     Crop it as the base's own pictures are cropped.
 

@@ -53,6 +53,17 @@ _precision_option = click.option(
 )
 
 
+def prompt_options(command: Callback) -> Callback:
+    """Add the flags of a text-to-image base."""
+    for option in (
+        click.option("--guidance", type=float, help="Guidance scale. [default: the pipeline's]"),
+        click.option("--negative-prompt", help="What a text-to-image base should not draw."),
+        click.option("--prompt", help="What a text-to-image base draws. [default: the task's own]"),
+    ):
+        command = option(command)
+    return command
+
+
 def sampling_options(command: Callback, noise: str = "stored") -> Callback:
     """Add `--seed`, and the flags that go to `generate`. `noise` is the default of `--noise`."""
     noise_option = click.option(
@@ -61,7 +72,9 @@ def sampling_options(command: Callback, noise: str = "stored") -> Callback:
         default=noise,
         help="StyleGAN2's noise maps: the base's own, or new ones that follow from each seed.",
     )
-    return _seed_option(_truncation_option(_steps_option(noise_option(_precision_option(command)))))
+    return _seed_option(
+        _truncation_option(_steps_option(noise_option(_precision_option(prompt_options(command)))))
+    )
 
 
 def task_option(help: str) -> Callable[[Callback], Callback]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 
 from leftmod import hub
-from leftmod.formats import folder, pipelines
+from leftmod.formats import folder, pipelines, text_to_image
 from leftmod.formats.source import Source
 from leftmod.store.config import CONFIG_NAME, WEIGHTS_NAME
 
@@ -42,6 +42,8 @@ class BaseRepo(hub.Snapshot):
         source = Source(self.folder)
         if folder.architecture(source):
             return [name for name in folder.WEIGHTS_NAMES if name in self.files]
+        if text_to_image.family_of(source):
+            return text_to_image.files_of(source, self.files)
         pipelines.require_unconditional(source, self.repo_id)
         if not (pipelines.INDEX_NAME in configs or pipelines.is_autoencoder(source)):
             return []

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from leftmod.formats.source import Source
+from leftmod.formats.text_to_image import INDEX_NAME as INDEX_NAME
 from leftmod.models.diffusion import Diffusion
+from leftmod.models.text_to_image import FAMILIES, TextToImage
 from leftmod.utils.extras import optional
 from leftmod.utils.files import DamagedError, write_atomically
+from leftmod.utils.origin import origin_of, record_origin
 
-INDEX_NAME = "model_index.json"
-_OWN_LOOP = "Load it with diffusers, and call leftmod.wrap(pipeline.unet) in your own loop."
+_OWN_LOOP = "Load it with diffusers, and call leftmod.wrap(pipeline) in your own loop."
 _AUTOENCODERS = ("VQModel", "AutoencoderKL")
 
 
@@ -29,7 +31,8 @@ def require_unconditional(source: Source, name: object) -> None:
     conditional = unet_config.get("num_class_embeds") or unet_config.get("class_embed_type")
     if index and (_class_name(index, "unet") != "UNet2DModel" or conditional):
         raise ValueError(
-            f"{name} is a {index.get('_class_name')}, and a base must be unconditional. {_OWN_LOOP}"
+            f"{name} is a {index.get('_class_name')}, and a base must be unconditional, or "
+            f"Stable Diffusion 1, 2, XL or 3. {_OWN_LOOP}"
         )
 
 
@@ -48,12 +51,20 @@ def read_pipeline(source: Source) -> Diffusion:
     return Diffusion(unet, scheduler, autoencoder).eval()
 
 
-def from_pipeline(pipeline: Any) -> Diffusion:
+def from_pipeline(pipeline: Any) -> Diffusion | TextToImage:
     """Return a model that shares the parts of a pipeline in memory."""
+    prompted = type(pipeline).__name__ in FAMILIES
+    model = TextToImage(pipeline) if prompted else _unconditional(pipeline)
+    if origin := origin_of(model.get_submodule(model.adapted_part)):
+        record_origin(model, origin)
+    return model
+
+
+def _unconditional(pipeline: Any) -> Diffusion:
     if type(getattr(pipeline, "unet", None)).__name__ != "UNet2DModel":
         raise ValueError(
-            f"A {type(pipeline).__name__} is neither a torch module nor an unconditional pipeline. "
-            "For a text-to-image one, call leftmod.wrap(pipeline.unet) in your own loop."
+            f"A {type(pipeline).__name__} is not a torch module, an unconditional pipeline or "
+            "Stable Diffusion 1, 2, XL or 3. Call leftmod.wrap on it, and use your own loop."
         )
     autoencoder: Any = getattr(pipeline, "vqvae", None)
     config = getattr(autoencoder, "config", {})

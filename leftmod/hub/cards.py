@@ -41,14 +41,14 @@ def adapter_section(
 ) -> Section:
     """`origin` is where the base was opened from, if leftmod opened it."""
     local = origin is not None and Path(origin).is_absolute()
-    base = _literal(f"./{config.base}" if local else config.base)
-    pinned = f", revision={_literal(config.base_revision)}" if config.base_revision else ""
-    where = "" if folder == "." else f", subfolder={_literal(folder)}"
+    base = literal(f"./{config.base}" if local else config.base)
+    pinned = f", revision={literal(config.base_revision)}" if config.base_revision else ""
+    where = "" if folder == "." else f", subfolder={literal(folder)}"
     code = [
         *(f"import {name}" for name in sorted({"leftmod", usage.opener.partition(".")[0]})),
         "",
         f"model = {usage.opener}({base}{pinned})" if origin else f"model = ...  # A {base}.",
-        f"leftmod.load_adapter(model, {_literal(repo_id)}{where})",
+        f"leftmod.load_adapter(model, {literal(repo_id)}{where})",
         *usage.lines,
     ]
     about = f"A LeFT adapter of rank {config.rank} for {_text(config.base)}"
@@ -61,7 +61,7 @@ def adapter_section(
 
 
 def base_section(repo_id: str, architecture: str, origin: str | None, usage: Usage) -> Section:
-    opening = f"model = {usage.opener}({_literal(repo_id)})"
+    opening = f"model = {usage.opener}({literal(repo_id)})"
     code = [f"import {usage.opener.partition('.')[0]}", "", opening, *usage.lines]
     about = f"A {_text(architecture)} base, {usage.purpose}."
     named = origin if origin in NAMED else None
@@ -116,6 +116,6 @@ def _text(text: str) -> str:
     return re.sub(r"[^\w ,.-]|_", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _literal(text: str) -> str:
-    """A Python string that can end neither its code block nor its section."""
+def literal(text: object) -> str:
+    """A Python value that can end neither its code block nor its section."""
     return repr(text).replace("`", r"\x60").replace("<", r"\x3c")

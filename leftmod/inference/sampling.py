@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from types import EllipsisType
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict, Unpack, get_args
 
 import numpy as np
 import torch
@@ -26,7 +26,13 @@ Labels = int | Sequence[int] | Tensor | None
 Noise = Literal["stored", "random"]
 
 
-class SamplingOptions(TypedDict, total=False):
+class PromptOptions(TypedDict, total=False):
+    prompt: str | None
+    negative_prompt: str | None
+    guidance: float | None
+
+
+class SamplingOptions(PromptOptions, total=False):
     dtype: torch.dtype | None
     truncation: float
     labels: Labels
@@ -45,6 +51,7 @@ def generate(
     steps: int | None = None,
     batch_size: int | None = None,
     noise: Noise = "stored",
+    **text: Unpack[PromptOptions],
 ) -> Tensor:
     """Draw one image for each seed.
 
@@ -67,6 +74,8 @@ def generate(
         noise: With "stored", a StyleGAN2's images share the noise maps that it stores. With
             "random", each has its own, which follow from its seed, and a generator that draws
             random numbers itself is seeded for each batch.
+        **text: For a text-to-image base: `prompt`, which by default is the one that the task was
+            trained with, `negative_prompt`, and `guidance`, which by default is the pipeline's.
 
     Returns:
         The images, as float32 [n, 3, h, w] in [-1, 1], on the CPU.
@@ -78,7 +87,7 @@ def generate(
         >>> leftmod.generate(generator, seeds=range(4)).shape
         torch.Size([4, 3, 64, 64])
     """
-    options: dict[str, Any] = {"truncation": truncation, "steps": steps, "noise": noise}
+    options: dict[str, Any] = {"truncation": truncation, "steps": steps, "noise": noise, **text}
     batches = generate_batches(generator, seeds, dtype, labels, batch_size, task=task, **options)
     return torch.cat(list(batches))
 
@@ -115,10 +124,14 @@ def generate_batches(
     for name in options:
         view.require(name)
     with scope_for(generator, task) as scope:
+        dtype = dtype or fastest_dtype(weight.device)
+        like = weight.new_empty(0, dtype=torch.float32) if weight.dtype.itemsize == 1 else weight
         for start in range(0, len(seeds), batch_size):
             batch = slice(start, start + batch_size)
             if labels is not None:
                 options["labels"] = labels[batch]
+            if getattr(view.model, "takes_seeds", False):
+                options["seeds"] = seeds[batch]
             if noise == "random" and (seeded_noise := getattr(view.model, "seeded_noise", None)):
                 options["noise"] = seeded_noise(seeds[batch])
             with (
@@ -126,9 +139,9 @@ def generate_batches(
                 evaluating(generator),
                 torch.no_grad(),
                 _seeding(generator, noise, seeds[batch]),
-                computing_in(dtype or fastest_dtype(weight.device), weight.device),
+                computing_in(dtype, weight.device),
             ):
-                images = view.images(_latents_for(view, seeds[batch]).to(weight), **options)
+                images = view.images(_latents_for(view, seeds[batch]).to(like), **options)
             yield images.float().clamp(-1, 1).contiguous().cpu()
 
 

@@ -64,7 +64,9 @@ class GeneratorView:
     def require(self, option: str) -> None:
         parameters = inspect.signature(self.model.forward).parameters.values()
         if not any(each.name == option or each.kind is each.VAR_KEYWORD for each in parameters):
-            raise ValueError(f"A {type(self.model).__name__} takes no {option}. Leave it out.")
+            raise ValueError(
+                f"A {type(self.model).__name__} takes no {option.replace('_', ' ')}. Leave it out."
+            )
 
     def styles(self, z: Tensor) -> Tensor:
         """Map latents to styles. With classes, a latent's first entry picks one, evenly."""

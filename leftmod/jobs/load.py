@@ -22,6 +22,7 @@ from leftmod.hub.adapter_repos import AdapterRepo
 from leftmod.store.adapter import Adapter, Host
 from leftmod.store.config import CONFIG_NAME, WEIGHTS_NAME
 from leftmod.utils.origin import origin_of, record_origin
+from leftmod.utils.wrappers import Adaptable
 
 
 class Base(nn.Module):
@@ -156,7 +157,7 @@ def _unknown(source: Source) -> Exception:
     )
 
 
-def load_adapter[Model: nn.Module](
+def load_adapter[Model: Adaptable](
     model: Model,
     source: str | Path,
     task: str | None = None,
@@ -173,7 +174,7 @@ def load_adapter[Model: nn.Module](
     The model does not change unless the whole adapter is sound and fits.
 
     Args:
-        model: The base that the adapter was trained on.
+        model: The base that the adapter was trained on, as a module or a diffusers pipeline.
         source: An adapter's folder, a repo on the Hub, or an official LFS-GAN file.
         task: The name to give the task, which by default is its own. It also picks among the tasks
             of a repo.

@@ -1,8 +1,9 @@
-"""Finding a picture among a GAN's styles, so that each task can redraw it."""
+"""Finding a picture among a GAN's styles, or noising it, so that each task can redraw it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,10 @@ from tqdm.auto import trange
 from leftmod.adapters import use_adapter
 from leftmod.backbones import backbone_of
 from leftmod.images import read_images, to_float
+from leftmod.inference.sampling import PromptOptions, generate_batches
 from leftmod.inference.view import GeneratorView, style_axes
 from leftmod.metrics.lpips import LPIPS
-from leftmod.settings import PROJECTION_STEPS
+from leftmod.settings import PROJECTION_STEPS, SAMPLING_STEPS, STRENGTH
 from leftmod.utils.devices import poolable
 from leftmod.utils.modes import evaluating
 
@@ -63,36 +65,60 @@ class Projection:
             return view.draw(w)[0].float().clamp(-1, 1).cpu()
 
 
+@dataclass
+class Noised:
+    """A picture that a diffusion model redraws, from part of the way into its noise."""
+
+    picture: Tensor
+    seed: int
+    options: dict[str, Any]
+
+    def draw(self, generator: nn.Module) -> Tensor:
+        """Return the picture [3, h, w] under the active task or blend, as `Projection` does."""
+        (images,) = generate_batches(generator, [self.seed], picture=self.picture, **self.options)
+        return images[0]
+
+
 def project(
     generator: nn.Module,
     picture: str | Path | Tensor,
     *,
-    steps: int = PROJECTION_STEPS,
+    steps: int | None = None,
     perceptual: bool | None = None,
     seed: int = 0,
-) -> Projection:
-    """Invert a picture into a GAN's W+ space, so that any task can redraw it.
+    strength: float | None = None,
+    **text: Unpack[PromptOptions],
+) -> Projection | Noised:
+    """Prepare a picture, so that any task can redraw it.
+
+    It is inverted into a GAN's W+ space. A diffusion model redraws it by image-to-image.
 
     Args:
-        generator: A GAN. The search uses its base, whichever task is active.
+        generator: A GAN, whose base the search uses, or a diffusion model.
         picture: A file, or an image [3, h, w] in [-1, 1] of the size that the base draws.
-        steps: The number of optimisation steps.
+        steps: The number of optimisation steps, by default 200, or of sampling steps.
         perceptual: Whether to add LPIPS to the distance in pixels, which downloads VGG-16. It is
             the default from 128 px up, where pixels alone would give a blur.
-        seed: The seed of the search.
+        seed: The seed of the search, or of the noise.
+        strength: For a diffusion model, how far it may depart from the picture, up to 1. It is 0.5
+            by default.
+        **text: As in `generate`.
 
     Returns:
-        The styles that were found.
+        What `draw`s the picture: for a GAN, the styles that were found.
 
     Raises:
-        ValueError: The base is not a GAN, or the picture cannot be used.
+        ValueError: The picture cannot be used, or an argument does not suit the base.
 
     Examples:
         >>> restyled = leftmod.project(generator, "me.png").draw(generator)
     """
     view = GeneratorView(generator)
-    if not backbone_of(view.model).adversarial:
-        raise ValueError("Only a GAN base has styles to project a picture into.")
+    gan = backbone_of(view.model).adversarial
+    others = {"strength": strength, **text} if gan else {"perceptual": perceptual}
+    if given := [name.replace("_", "-") for name, value in others.items() if value is not None]:
+        raise ValueError(f"A {type(view.model).__name__} takes no --{given[0]}. Leave it out.")
+    steps = (PROJECTION_STEPS if gan else SAMPLING_STEPS) if steps is None else steps
     if steps < 1:
         raise ValueError(f"The steps must be 1 or more, not {steps}.")
     if not isinstance(picture, Tensor):
@@ -101,6 +127,10 @@ def project(
         raise ValueError(
             f"Pass a file, or a float image of the shape {[3, *view.size]} in [-1, 1]."
         )
+    if not gan:
+        if not 1 <= steps * (strength := STRENGTH if strength is None else strength) <= steps:
+            raise ValueError(f"The strength must be from {1 / steps:.3g} to 1, not {strength}.")
+        return Noised(picture, seed, {"steps": steps, "strength": strength, **text})
     perceptual = max(view.size) >= PERCEPTUAL_FROM if perceptual is None else perceptual
     with use_adapter(generator, None), evaluating(generator), torch.enable_grad():
         distance = _distance_to(picture.to(view.weight.device)[None], perceptual)

@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 from huggingface_hub import (
     CommitOperation,
@@ -24,7 +24,7 @@ from leftmod.grids import grid
 from leftmod.hub import cards
 from leftmod.hub.adapter_repos import AdapterRepo
 from leftmod.images import read_whole, side_of, to_float, to_picture
-from leftmod.inference.sampling import generate
+from leftmod.inference.sampling import PromptOptions, generate
 from leftmod.inference.view import GeneratorView, NotAGeneratorError
 from leftmod.jobs.load import discriminator_of
 from leftmod.store import DEFAULT_STORE, AdapterStore, folder_name
@@ -50,8 +50,12 @@ class Destination(NamedTuple):
 class Publisher:
     """What a push does that depends on the kind of model. This one is for generators."""
 
+    def __init__(self, **text: Unpack[PromptOptions]) -> None:
+        self.text = text
+
     def usage(self, model: nn.Module) -> cards.Usage:
-        drawing = f"images = leftmod.generate(model, seeds=range({SAMPLES}))"
+        given = "".join(f", {k}={cards.literal(v)}" for k, v in self.text.items() if v is not None)
+        drawing = f"images = leftmod.generate(model, seeds=range({SAMPLES}){given})"
         return cards.Usage(lines=(drawing,) if _draws(model) else ())
 
     def save(self, model: nn.Module, folder: Path) -> str:
@@ -63,7 +67,9 @@ class Publisher:
     def samples(self, model: nn.Module, task: str | None) -> dict[str, Tensor]:
         if not _draws(model):
             return {}
-        return {f"seeds 0 to {SAMPLES - 1}": generate(model, range(SAMPLES), task=task)}
+        return {
+            f"seeds 0 to {SAMPLES - 1}": generate(model, range(SAMPLES), task=task, **self.text)
+        }
 
 
 def push_to_hub(
@@ -78,6 +84,7 @@ def push_to_hub(
     license: str | None = None,
     picture: str | Path | None = None,
     overwrite: bool = False,
+    **text: Unpack[PromptOptions],
 ) -> str:
     """Upload a task with its model card, or upload a base.
 
@@ -92,6 +99,7 @@ def push_to_hub(
         license: One of the Hub's licence identifiers, for the card.
         picture: A picture for the card, in place of generated samples. Only its pixels are sent.
         overwrite: Whether to replace anything but an earlier version of the same task.
+        **text: As in `generate`, for the card's samples and its snippet.
 
     Returns:
         The address of the commit.
@@ -105,7 +113,7 @@ def push_to_hub(
         >>> address = leftmod.push_to_hub(generator, "USER/neon", task="neon")
     """
     place = Destination(repo_id, subfolder, private, token, revision, overwrite)
-    return upload(Publisher(), model, task, place, license, picture)
+    return upload(Publisher(**text), model, task, place, license, picture)
 
 
 def upload(

@@ -13,7 +13,6 @@ from leftmod.adapters import (
     bare,
     copy_adapter,
     list_adapters,
-    unwrap,
     wrap,
 )
 from leftmod.backbones import backbone_of
@@ -149,7 +148,7 @@ def train(
     callbacks = [callback] if callback else []
     if reference is not None:
         callbacks.insert(0, RunningScores(run_folder, reference, score_every, count, features))
-    student = unwrap(copy.deepcopy(bare(generator))).float()
+    student = backbone.student(bare(generator), paths, settings)
     base_digest = digest(*student.state_dict().values())
     before = generate(student.to(state.device), range(SHOWN))
     given = [discriminator] if isinstance(discriminator, nn.Module) else []

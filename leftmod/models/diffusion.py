@@ -43,14 +43,31 @@ class Diffusion(nn.Module):
         generators = (torch.Generator().manual_seed(seed) for seed in seeds)
         return torch.stack([torch.randn(self.z_dim, generator=each) for each in generators])
 
-    def forward(self, z: Tensor, steps: int = SAMPLING_STEPS) -> Tensor:
-        """Noise [batch, z_dim] or [batch, *latent_shape] -> unclipped images."""
+    def forward(
+        self,
+        z: Tensor,
+        steps: int = SAMPLING_STEPS,
+        picture: Tensor | None = None,
+        strength: float = 1.0,
+    ) -> Tensor:
+        """Noise [batch, z_dim] or [batch, *latent_shape] -> unclipped images.
+
+        With a `picture` [3, h, w], it takes only the last `strength` of the steps, from that
+        picture with noise added (Meng et al., 2022).
+        """
         if not 1 <= steps <= (most := self.scheduler.config.num_train_timesteps):
             raise ValueError(f"The sampling steps must be 1 to {most}, not {steps}.")
         sampler = self.sampler()
         sampler.set_timesteps(steps)
-        x = z.reshape(-1, *self.latent_shape) * sampler.init_noise_sigma
-        for time in sampler.timesteps:
+        noise, times = z.reshape(-1, *self.latent_shape), sampler.timesteps
+        x = noise * sampler.init_noise_sigma
+        if picture is not None:
+            first = (steps - int(steps * strength)) * sampler.order
+            if hasattr(sampler, "set_begin_index"):
+                sampler.set_begin_index(first)
+            times, clean = times[first:], self.encode(picture[None].to(z)).expand_as(noise)
+            x = sampler.add_noise(clean, noise, times[:1].expand(len(z)))
+        for time in times:
             predicted = self.predict(sampler.scale_model_input(x, time), time)
             x = sampler.step(predicted.to(x.dtype), time, x).prev_sample
         if self.autoencoder is None:

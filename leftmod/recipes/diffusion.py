@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from leftmod.images import to_float
 from leftmod.inference.sampling import generate
 from leftmod.models.diffusion import Diffusion
+from leftmod.models.text_to_image import TextToImage
 from leftmod.modulators import ADDITIVE
 from leftmod.recipes.few_shot.base import FewShot
 from leftmod.recipes.pretrain.stages import Stages
@@ -80,17 +81,30 @@ class Denoising(nn.Module):
         return {"denoising": (errors * self.weights[times]).mean()}
 
 
-def encoded(model: Diffusion, images: Tensor) -> Tensor:
+def encoded(model: Diffusion | TextToImage, images: Tensor) -> Tensor:
     """uint8 images -> what the UNet denoises, on the CPU."""
     batches = images.split(max(1, ENCODED_PIXELS // images.shape[2:].numel()))
     shown = tqdm(batches, desc="encoding", unit="batch", disable=None, leave=False, delay=2)
-    return torch.cat([model.encode(to_float(b.to(model.unet.device))).cpu() for b in shown])
+    device = next(model.parameters()).device
+    return torch.cat([model.encode(to_float(batch.to(device))).cpu() for batch in shown])
+
+
+def adapter_optimizer(generator: nn.Module, fast: bool) -> torch.optim.Adam:
+    factors = {n: p for n, p in generator.named_parameters() if p.requires_grad}
+    groups = [
+        {
+            "params": [p for n, p in factors.items() if n.endswith(ADDITIVE) == additive],
+            "lr": rate if fast else PAPER_RATE,
+        }
+        for additive, rate in ((False, RATE), (True, ADDITIVE_RATE))
+    ]
+    return torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
 
 
 class FewShotDenoising(FewShot):
     """Batches are latents, which are encoded once."""
 
-    periods = ()
+    periods: tuple[int, ...] | None = ()
     generator: Diffusion
 
     def __init__(self, generator: Diffusion, shots: Tensor, settings: TrainSettings) -> None:
@@ -105,15 +119,10 @@ class FewShotDenoising(FewShot):
             latents = torch.cat([latents, mirrored]) if self.flip else latents
         self.data = TensorDataset(latents)
         generator.unet.to(memory_format=torch.channels_last)
-        factors = {n: p for n, p in generator.named_parameters() if p.requires_grad}
-        groups = [
-            {
-                "params": [p for n, p in factors.items() if n.endswith(ADDITIVE) == additive],
-                "lr": rate if self.fast else PAPER_RATE,
-            }
-            for additive, rate in ((False, RATE), (True, ADDITIVE_RATE))
-        ]
-        self.optimizers = [torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)]
+        if settings.gradient_checkpointing:
+            generator.unet.enable_gradient_checkpointing()
+            self.periods = None
+        self.optimizers = [adapter_optimizer(generator, self.fast)]
 
     @torch.no_grad()
     def _difficulty(self, latents: Tensor) -> float:

@@ -19,9 +19,8 @@ from leftmod.utils.names import some_of
 from leftmod.utils.origin import origin_of, shared_name
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from leftmod.store.adapter import Adapter
+    from leftmod.utils.wrappers import Adaptable
 
 DEFAULT_STORE = "adapters"
 MAX_NAME_BYTES = 200
@@ -146,7 +145,7 @@ class AdapterStore:
 
     def save(
         self,
-        model: nn.Module,
+        model: Adaptable,
         task: str,
         overwrite: bool = False,
         *,
@@ -186,7 +185,7 @@ class AdapterStore:
                 write_atomically(record, os.fsencode(origin))
         return folder
 
-    def load[Model: nn.Module](self, model: Model, task: str, *, trainable: bool = False) -> Model:
+    def load[Model: Adaptable](self, model: Model, task: str, *, trainable: bool = False) -> Model:
         """Add a stored task to a model, and activate it.
 
         Args:
@@ -203,7 +202,7 @@ class AdapterStore:
         """
         return self.load_all(model, [task], trainable=trainable)
 
-    def load_all[Model: nn.Module](
+    def load_all[Model: Adaptable](
         self, model: Model, tasks: Iterable[str] | None = None, *, trainable: bool = False
     ) -> Model:
         """Add many tasks to a model, faster than one by one. The last is left active.

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import safetensors.torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
 
 from leftmod.adapters import Task, adapted_part, adapter_state_dict, chosen_task, modulators_of
 from leftmod.modulators import Design, Notes
@@ -22,6 +22,7 @@ from leftmod.utils.digest import digest
 from leftmod.utils.files import DamagedError, write_atomically
 from leftmod.utils.limits import MAX_CHECKPOINT_BYTES, require_at_most
 from leftmod.utils.origin import base_name, base_revision
+from leftmod.utils.wrappers import Adaptable
 
 # Release 0.1 stored the names that wrappers add.
 _WRAPPERS = re.compile(r"^base_model\.model\.|\b(_orig_mod|_\w+_wrapped_module|base_layer)\.")
@@ -34,7 +35,7 @@ class Adapter:
 
     @classmethod
     def of(
-        cls, model: nn.Module, task: str | None, training: Mapping[str, Any] | None = None
+        cls, model: Adaptable, task: str | None, training: Mapping[str, Any] | None = None
     ) -> Self:
         """Copy a model's task. A record of its training lasts until its factors change."""
         model = adapted_part(model)
@@ -85,7 +86,7 @@ class Adapter:
 class Host:
     """A model that is about to take adapters. It is examined once, however many there are."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Adaptable) -> None:
         self.part = adapted_part(model)
 
     @cached_property
@@ -129,7 +130,7 @@ class Host:
 
 
 def save_adapter(
-    model: nn.Module,
+    model: Adaptable,
     folder: str | Path,
     task: str | None = None,
     *,

@@ -17,7 +17,7 @@ _EXTRAS = {
     "sklearn.manifold": "metrics",
     "torch_fidelity": "fid",
     "torchmetrics": "lpips",
-    "transformers": "metrics",
+    "transformers": "diffusion",
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,11 +19,25 @@ def record_origin(model: nn.Module, source: str) -> None:
 
 def forget_origin(model: nn.Module) -> None:
     for module in model.modules():
-        vars(module).pop(_ATTRIBUTE, None)
+        if origin_of(module):
+            record_origin(module, "")
 
 
 def origin_of(model: nn.Module) -> str | None:
-    return vars(model).get(_ATTRIBUTE)
+    """Return what was recorded, or else where diffusers says that it loaded the model from."""
+    if _ATTRIBUTE in vars(model):
+        return vars(model)[_ATTRIBUTE] or None
+    config = vars(model).get("_internal_dict", {})
+    return source_of(str(config.get("_name_or_path") or ""))
+
+
+def source_of(name: str) -> str | None:
+    """Turn diffusers' name for a pipeline, or for the folder of its denoiser, into a source."""
+    if cached := re.search(r"models--([^/\\]+?)--([^/\\]+)[/\\]snapshots[/\\]([0-9a-f]{40})", name):
+        return "{}/{}@{}".format(*cached.groups())
+    if not name or not (path := Path(name)).exists():
+        return name or None
+    return str((path.parent if path.name in ("unet", "transformer") else path).resolve())
 
 
 def base_name(model: nn.Module) -> str:

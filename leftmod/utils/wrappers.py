@@ -1,21 +1,37 @@
 """Seeing a model through the wrappers and hooks that other libraries put on it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 _INNER = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-def bare(model: nn.Module) -> nn.Module:
+class Pipeline(Protocol):
+    """A pipeline of diffusers, whose `unet` or `transformer` takes the adapters."""
+
+    @property
+    def components(self) -> dict[str, Any]: ...
+
+
+type Adaptable = nn.Module | Pipeline
+
+
+def module_of(model: Adaptable) -> nn.Module:
+    """Return a module itself, or a pipeline's denoiser."""
+    for each in (model, getattr(model, "unet", None), getattr(model, "transformer", None)):
+        if isinstance(each, nn.Module):
+            return each
+    raise ValueError(
+        f"A {type(model).__name__} is neither a torch module nor a diffusers pipeline. "
+        "To open a file or a repo, call leftmod.load_generator."
+    )
+
+
+def bare(model: Adaptable) -> nn.Module:
     """Return the module inside any wrappers."""
-    if not isinstance(model, nn.Module):
-        raise ValueError(
-            f"A {type(model).__name__} is not a torch module. Of a diffusers pipeline, pass "
-            "`pipeline.unet`. To open a file or a repo, call leftmod.load_generator."
-        )
-    inner = _inner(model)
+    inner = _inner(model := module_of(model))
     return model if inner is None else bare(model.get_submodule(inner))
 
 
@@ -59,9 +75,9 @@ def from_offload_hook(layer: nn.Module, name: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def require_in_memory(model: nn.Module) -> None:
+def require_in_memory(model: Adaptable) -> None:
     """diffusers leaves arbitrary numbers in the place of weights that it has offloaded to disk."""
-    for module in model.modules():
+    for module in module_of(model).modules():
         for hook in getattr(vars(module).get("_diffusers_hook"), "hooks", {}).values():
             if getattr(getattr(hook, "group", None), "offload_to_disk_path", None):
                 raise ValueError(

@@ -1,6 +1,6 @@
 """What the few-shot recipes have in common."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
@@ -15,10 +15,9 @@ from leftmod.training import Recipe
 class FewShot(Recipe):
     """Trains a wrapped generator's active task. Its batches come from `data`: uint8 images."""
 
-    identity: ClassVar[dict[str, Any]] = {}  # What a checkpoint must share, beside the settings.
-
     def __init__(self, generator: nn.Module, shots: Tensor, flip: bool) -> None:
         super().__init__()
+        self.identity: dict[str, Any] = {}  # What a checkpoint must share, beside the settings.
         self.generator, self.view = generator, GeneratorView(generator)
         self.data, self.flip = TensorDataset(shots), flip
 

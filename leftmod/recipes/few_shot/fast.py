@@ -12,7 +12,6 @@ These losses act on the adapter:
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +45,7 @@ MAPPING_RATE, DRIFT_RATE, WARM_UP_STEPS = 0.04, 0.05, 20
 MAPPING_BATCH = 64
 MAX_SHOTS, MAX_SAMPLES, PROJECTION_STEPS, PROBES = 32, 512, 10, 2
 CHECKS, CHECKED, LEAST_INTERVAL = 10, 24, 30
+SATURATED, LEAK = 0.3, 0.1
 FLAT_BASE = 0.35  # A base draws flat art if this share of its samples' area is flat.
 
 
@@ -70,7 +70,6 @@ NEW_SHAPES = Preset(
 
 
 class Fast(FewShot):
-    identity: ClassVar[dict[str, Any]] = {"version of the recipe": 3}
     periods = ()
     base_samples: Tensor
     nearness: Tensor
@@ -80,6 +79,7 @@ class Fast(FewShot):
         self, generator: nn.Module, discriminator: Trunk, shots: Tensor, settings: TrainSettings
     ) -> None:
         super().__init__(generator, shots, flip=False)
+        self.identity = {"version of the recipe": 3}
         self.steps, device = settings.steps or 1, self.view.weight.device
         self.batch_size = math.ceil(settings.batch_size / settings.accumulate)
         self.base = self.view.frozen_copy()
@@ -107,6 +107,7 @@ class Fast(FewShot):
         kept = FLAT_ART if flat else PHOTOS
         self.preset = preset = NEW_SHAPES if settings.keep_shapes is False else kept
         self.smoothness = min(1, found.shots_flatness / (found.flatness + 1e-6)) ** 2
+        self.leak = LEAK if (real.abs() > 0.99).float().mean() > SATURATED else 1
         self.moves_mapping = nearness > 0
         self.register_buffer("nearness", torch.tensor(float(nearness)))
         self.register_buffer("polarity", torch.tensor(found.polarity))
@@ -136,7 +137,7 @@ class Fast(FewShot):
             guides = self.polarity * self.base.draw(w[:count]).clamp(-1, 1)
             targets = [shots, *self.maps(shots)]
         styles = w[:count] if self.preset.end_to_end and self.moves_mapping else w[:count].detach()
-        images = self.view.draw(torch.cat([styles, pivot_styles])).float()
+        images = self.clipped(self.view.draw(torch.cat([styles, pivot_styles])))
         free, paired = zip(*(x.split(count) for x in (images, *self.maps(images))), strict=True)
         reconstruction, misfit = self.pivots.loss(list(paired), targets)
         # Beside pivots that match their shots, the distributions of a few samples only add noise.
@@ -153,6 +154,13 @@ class Fast(FewShot):
             "mapping": self.mapping_loss(z, w),
         }
         return {name: self.preset.weights[name] * loss for name, loss in losses.items()}
+
+    def clipped(self, images: Tensor) -> Tensor:
+        """Where the shots are largely pure white or black, let pixels overshoot at little cost.
+
+        Saving clips them, which gives a cleaner white than aiming at it exactly does.
+        """
+        return images.float().clamp(-1, 1).lerp(images.float(), self.leak)
 
     def mapping_loss(self, z: Tensor, w: Tensor) -> Tensor:
         """Ask for the base's styles, gathered around the pivots' mean as far as `nearness` says."""
@@ -175,7 +183,7 @@ class Fast(FewShot):
             for z in self.view.latents(min(CHECKED, 8 + self.steps // 10)).split(self.batch_size):
                 images = self.view.draw(self.view.styles(z)).float().clamp(-1, 1)
                 styles, shots = self.pivots.draw(len(z))
-                distances.append(pixel_error(self.view.draw(styles).float(), shots))
+                distances.append(pixel_error(self.clipped(self.view.draw(styles)), shots))
                 distances += self.appearance(images, self.maps(images)).values()
                 samples.append(shrunk(images))
         drawn, shots = torch.cat(samples), shrunk(to_float(self.pivots.shots))
