@@ -182,8 +182,8 @@ def _convolution(layer: Any, input: Tensor) -> Tensor:
         choice = layer._modules["weight" + SUFFIX].choice()
         if choice.modulators and choice.kept is None and "_hf_hook" not in layer.__dict__:
             # Casting hooks replace the parameters' data before the backward pass.
-            base, bias = base_tensor(layer, "weight"), layer.bias
-            base, bias = (x if x is None or x.requires_grad else x.detach() for x in (base, bias))
+            stored: tuple[Any, ...] = base_tensor(layer, "weight"), layer.bias
+            base, bias = (x if x is None or x.requires_grad else x.detach() for x in stored)
 
             def convolve(x: Tensor) -> Tensor:
                 return layer._conv_forward(x, compute(base, choice), bias)

@@ -81,10 +81,9 @@ def _calls(
     def note(_: nn.Module, arguments: Any, options: Any, output: Any) -> None:
         recorded.append((arguments, dict(options), output[0].float()))
 
+    defaults: dict[str, Any] = {"steps": STEPS, "batch_size": 2, "dtype": torch.float32}
     with adapted_part(generator).register_forward_hook(note, with_kwargs=True):
-        generate(
-            generator, seeds, **{"steps": STEPS, "batch_size": 2, "dtype": torch.float32} | sampling
-        )
+        generate(generator, seeds, **defaults | sampling)
     return [Call(a, k, task, base(*a, **k)[0].float()) for a, k, task in recorded]
 
 
