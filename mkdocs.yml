@@ -32,6 +32,7 @@ nav:
       - adapters.md
       - bases.md
       - diffusion.md
+      - text-to-image.md
       - backbones.md
       - sharing.md
       - playing.md

@@ -10,7 +10,7 @@ stored parameter is in `parameters()` and `state_dict()`.
 import inspect
 import math
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, wraps
 from typing import Any, ClassVar
 
 import torch
@@ -122,7 +122,18 @@ def _subclass(plain: type, names: frozenset[str]) -> type[nn.Module]:
     if "weight" in names and getattr(plain, "forward", None) is nn.Conv2d.forward:
         members["forward"] = _convolution
     members |= {"plain_class": plain, "injected": names, "__module__": plain.__module__}
-    return type(plain.__name__, (Injected, plain), members)
+    return type(plain.__name__, (Injected, plain), members | {"__init__": _plain_init(plain)})
+
+
+def _plain_init(plain: Any) -> Callable[..., None]:
+    """Make `type(layer)(...)` a plain layer. PEFT builds a convolution's LoRA so."""
+
+    @wraps(plain.__init__)
+    def build(layer: nn.Module, *arguments: Any, **options: Any) -> None:
+        layer.__class__ = plain
+        plain.__init__(layer, *arguments, **options)
+
+    return build
 
 
 def _caller() -> str:

@@ -23,12 +23,15 @@ from funit.builtin import CONTENT, LOOKS
 from leftmod import interface, training
 from leftmod.builtin import TASKS
 from leftmod.cli import main
+from leftmod.formats import lora
+from leftmod.formats.pipelines import from_pipeline
 from leftmod.hub import downloads
 from leftmod.jobs import project, score
 from leftmod.models.diffusion import Diffusion
 from leftmod.recipes.few_shot import fast
 from tests import helpers
 from tests.nvidia import Persistent, nvidia_state, pickled
+from tests.pipelines import tiny_text_to_image
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,6 +41,7 @@ PARSED = re.compile(
     r"(leftmod (pretrain|lifelong|sweep)|funit evaluate)"
     r"|.*(--preset paper|--log-with|--score-every|data/looks|cifar/)"
 )
+STABLE_DIFFUSION = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 NOT_OURS = ("pip", "python3", "hf", "pytest", "cp")
 
 
@@ -137,8 +141,17 @@ def check(words):
             assert result.exit_code == 0, (words, result.stderr)
 
 
+def publish_stable_diffusion(monkeypatch):
+    monkeypatch.setattr(lora, "STEPS", 2)
+    monkeypatch.setattr(lora, "RANKS", (4,))
+    monkeypatch.setattr(lora, "FITTING_ROUNDS", 1)
+    leftmod.push_to_hub(from_pipeline(tiny_text_to_image()), STABLE_DIFFUSION, picture="me.png")
+
+
 @pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
-def test_a_page_runs_as_printed(page, world):
+def test_a_page_runs_as_printed(page, world, monkeypatch):
+    if STABLE_DIFFUSION in page.read_text():
+        publish_stable_diffusion(monkeypatch)
     stock("\n".join(code for _, code in blocks(page)))
     names = {"leftmod": leftmod, "generator": helpers.tiny_generator()}
     names["discriminator"] = helpers.tiny_discriminator()
@@ -182,3 +195,15 @@ def test_an_example_runs(line, result, times, world):
     command = runpy.run_path(ROOT / "examples" / script)["main"]
     assert helpers.run(*arguments, command=command).stdout.count(result) == times
     assert not result.endswith(".png") or Path(result).is_file()
+
+
+@pytest.mark.parametrize("line", ["beside_a_lora.py --lora old.safetensors", "quantised_base.py"])
+def test_a_text_to_image_example_runs(line, world, monkeypatch):
+    publish_stable_diffusion(monkeypatch)
+    script, *arguments = line.split()
+    if arguments:
+        old = helpers.learned(leftmod.load_generator(STABLE_DIFFUSION))
+        leftmod.export(old, "old.safetensors", prompt="old")
+    arguments += [STABLE_DIFFUSION, "photos", "--prompt", "new", "--out", "drawn.png"]
+    result = helpers.run(*arguments, command=runpy.run_path(ROOT / "examples" / script)["main"])
+    assert Path("drawn.png").is_file(), result.stderr

@@ -27,7 +27,7 @@ def with_lora(model, **options):
     import peft
 
     torch.manual_seed(1)
-    config = peft.LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False)
+    config = peft.LoraConfig(r=2, target_modules=["to_q", "conv1"], init_lora_weights=False)
     return peft.inject_adapter_in_model(config, model)
 
 
@@ -310,3 +310,29 @@ def test_patterns_may_be_spelled_as_in_peft_and_each_must_match():
 
 def test_ddp_and_fsdp_train_as_one_process_does_and_refuse_a_task_that_they_miss(tmp_path):
     on_two_processes("train_in_parallel", tmp_path)
+
+
+def test_an_adapted_modules_class_builds_plain_ones():
+    unet = learned(tiny_unet())
+    assert type(type(unet.conv_in)(1, 1, 3)) is nn.Conv2d
+    assert (
+        type(unet).from_config(unet.config).state_dict().keys() == tiny_unet().state_dict().keys()
+    )
+
+
+def test_a_large_convolution_keeps_no_adapted_weight_and_has_the_same_gradients(monkeypatch):
+    layer, x = learned(nn.Conv2d(256, 256, 3)), torch.randn(1, 256, 4, 4, requires_grad=True)
+
+    def largest_kept_and_gradients():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.numel()) or t, lambda t: t
+        ):
+            loss = layer(x).square().sum()
+        return max(sizes), torch.autograd.grad(loss, [x, *trainable(layer)])
+
+    kept, gradients = largest_kept_and_gradients()
+    monkeypatch.setattr("leftmod.injection._LARGE", 2**30)
+    otherwise, expected = largest_kept_and_gradients()
+    assert kept <= x.numel() < otherwise
+    assert_close(gradients, expected)
