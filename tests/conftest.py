@@ -15,6 +15,9 @@ from tests.hub_server import Hub, point_client_at
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# The Hub's client cannot connect under a timeout of more than 24 days, which some mirrors ask for.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(constants.HF_HUB_ETAG_TIMEOUT)
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so has what it starts.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

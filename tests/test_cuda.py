@@ -103,7 +103,7 @@ def test_idle_tasks_follow_the_model_to_the_gpu_and_a_picture_is_projected_there
         store.save(learned(trained, task), task)
     served = store.load_all(tiny_generator()).cuda()
     picture = leftmod.generate(tiny_generator(), [123])[0]
-    projection = leftmod.project(served, picture, steps=60)
+    projection = leftmod.project(served, picture, steps=60, force=True)
     leftmod.set_adapter(served, "a")
     assert (projection.draw(served) - projection.draw(trained)).abs().mean() < 0.01
 

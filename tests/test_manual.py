@@ -58,7 +58,7 @@ def commands(block):
 @pytest.fixture
 def short(monkeypatch, embedded):
     """Make every long job short."""
-    fit, search, scores = training.fit, project._search, score.evaluate
+    fit, scores = training.fit, score.evaluate
 
     def briefly(recipe, data, steps, *others, **options):
         fit(recipe, data, min(steps, 2), *others, **options)
@@ -72,7 +72,8 @@ def short(monkeypatch, embedded):
         monkeypatch.setattr(f"{module}.fit", briefly)
     monkeypatch.setattr(fast, "MAX_SAMPLES", 8)
     monkeypatch.setattr(fast, "PROJECTION_STEPS", 1)
-    monkeypatch.setattr(project, "_search", lambda v, d, _, rng: search(v, d, 2, rng))
+    monkeypatch.setattr(project, "PROJECTION_STEPS", 2)
+    monkeypatch.setattr(project, "LEAST_LIKENESS", -1)
     monkeypatch.setattr(score, "evaluate", lambda *a, **k: scores(*a, **k | {"count": 4}))
     monkeypatch.setattr(score, "scoring_lpips", lambda _: lambda x: x.flatten(1))
     monkeypatch.setattr("signal.signal", lambda *_: None)

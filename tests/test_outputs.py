@@ -16,7 +16,7 @@ ROOM = 200  # Bytes. Every picture and model here is larger.
 COMMANDS = [
     "generate --task t --count 3 --out out",
     "morph --task t --count 2 --frames 2 --out out/a.gif",
-    "restyle {shots}/00000.png --task t --steps 1 --out out",
+    "restyle {shots}/00000.png --task t --steps 1 --force --out out",
     "export --task t --out out/a.pt",
     "export --base ldm --out out",
 ]

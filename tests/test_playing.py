@@ -2,15 +2,20 @@
 
 import copy
 import json
+import math
 from pathlib import Path
 
+import av
+import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 from torch._dynamo.testing import CompileCounter
 
 import leftmod
+from funit.builtin import CONTENT
 from leftmod.images import to_picture
+from leftmod.inference.view import GeneratorView
 from leftmod.packing import Packed
 from leftmod.switch import Switch
 from tests.helpers import (
@@ -103,6 +108,30 @@ def test_the_morph_command_writes_a_loop(stored, out, tasks):
     assert "--overwrite" in run("morph", "--out", out).stderr
 
 
+def test_a_walk_passes_through_the_next_seeds_under_one_task(stored):
+    frames = list(leftmod.morph(stored, ["a"], range(2), frames=2, walk=3))
+    torch.testing.assert_close(torch.cat(frames[::2]), leftmod.generate(stored, range(6), task="a"))
+    assert len({float(frame.sum()) for frame in frames}) == 6
+
+
+@pytest.mark.parametrize("out", ["m.gif", "m.webp", "m.png", "m.mp4"])
+def test_an_animation_has_the_rate_size_and_ending_that_are_asked_for(stored, out):
+    flags = f"--task a --walk 3 --count 1 --frames 2 --fps 10 --size 32 --no-loop --out {out}"
+    assert run("morph", *flags.split()).exit_code == 0
+    if out == "m.mp4":
+        with av.open(out) as video:
+            pictures = [frame.to_image() for frame in video.decode(video=0)]
+            assert video.streams.video[0].average_rate == 10
+    else:
+        pictures = ImageSequence.all_frames(Image.open(out))
+        assert (pictures[0].info["duration"], pictures[0].info.get("loop", 1)) == (100, 1)
+    assert [picture.size for picture in pictures] == [(32, 32)] * 5
+    last = (
+        torch.tensor(np.array(pictures[-1].convert("RGB").reduce(2))).permute(2, 0, 1) / 127.5 - 1
+    )
+    assert (leftmod.generate(stored, range(3), task="a") - last).abs().sum((1, 2, 3)).argmin() == 2
+
+
 @pytest.mark.parametrize("perceptual", [False, True])
 def test_a_projected_picture_is_redrawn_as_each_task_would_draw_it(stored, perceptual, vgg):
     def drawn(task):
@@ -121,14 +150,40 @@ def test_a_projected_picture_is_redrawn_as_each_task_would_draw_it(stored, perce
 
 def test_the_restyle_command_writes_each_result_or_one_sheet(stored):
     to_picture(images(stored)[0]).resize((40, 30)).save("me.jpg")
-    written = json.loads(run("restyle", "me.jpg", "--steps", 2, "--json").stdout)["images"]
+    written = json.loads(run("restyle", "me.jpg", "--steps", 2, "--force", "--json").stdout)[
+        "images"
+    ]
     assert [Path(path).name for path in written] == ["me-_base.png", "me-a.png", "me-b.png"]
     assert len({Path(path).read_bytes() for path in written}) == 3
     assert "--overwrite" in run("restyle", "me.jpg").stderr
-    assert run("restyle", "me.jpg", "--task", "a", "--steps", 2, "--out", "one.png").exit_code == 0
+    assert (
+        run(
+            "restyle", "me.jpg", "--task", "a", "--steps", 2, "--force", "--out", "one.png"
+        ).exit_code
+        == 0
+    )
     assert Image.open("one.png").width == 3 * 16
-    with pytest.raises(ValueError, match="Only a GAN"):
-        leftmod.project(tiny_ldm(), "me.jpg")
+    assert leftmod.project(tiny_ldm(), "me.jpg", steps=2).draw(tiny_ldm()).ndim == 3
+
+
+def test_a_mirrored_and_tilted_avatar_is_found_and_a_landscape_is_refused(shared):
+    base = leftmod.load_generator("portraits")
+    found = leftmod.project(base, CONTENT / "left-clockwise-concerned.png", steps=50)
+    assert found.placement[0].tolist() == pytest.approx([-1, math.radians(12), 0, 0, 0], abs=0.05)
+    with_features = (found.draw(base) - found.picture).abs().mean()
+    found.offsets = {}
+    assert with_features < 0.7 * (found.draw(base) - found.picture).abs().mean() < 0.04
+    with pytest.raises(ValueError, match="portraits cannot draw this picture"):
+        leftmod.project(base, shared / "data/ten-shot/van-gogh-villages/00117.jpg", steps=20)
+
+
+@pytest.mark.parametrize("build", [tiny_generator, tiny_swin])
+def test_an_offset_changes_its_feature_map_and_no_earlier_one(build):
+    view, before, after = GeneratorView(build().eval()), [], []
+    plain = view.draw(w := view.styles(view.latents(1)), before)
+    moved = view.draw(w, after, {1: (offset := torch.randn_like(before[1]))})
+    torch.testing.assert_close(after[:2], [before[0], before[1] + offset])
+    assert not torch.allclose(plain, moved)
 
 
 def test_idle_tasks_are_packed_and_come_back_exactly(stored):

@@ -150,10 +150,12 @@ def test_an_adapter_names_the_checkpoint_that_diffusers_loaded(hub):
 
 def test_the_playground_takes_a_prompt(shots):
     app = leftmod.playground(learned(from_pipeline(tiny_text_to_image()), "t"))
-    events = {each.name: each.fn for each in app.fns.values()}
-    cat, dog = (events["sample"](0, prompt, "", None, "t", 1) for prompt in ("cat", "dog"))
-    assert cat[0].tobytes() != dog[0].tobytes()
-    assert len(events["restyle"](events["find"](shots / "00000.png"), "cat", "", 2, "t", 1)) == 3
+    events = {each.api_name: each.fn for each in app.fns.values()}
+    blend = ("t", 1, None, 0, None, 0)
+    (cat,), (dog,) = (events["sample"](0, *blend, prompt, "", None) for prompt in ("cat", "dog"))
+    assert Path(cat[0]).read_bytes() != Path(dog[0]).read_bytes()
+    *_, (images, _) = events["restyle"](str(shots / "00000.png"), {}, *blend, "cat", "", 2)
+    assert len(images) == 3
 
 
 def test_a_single_file_goes_to_its_familys_loader(monkeypatch):

@@ -17,7 +17,7 @@ from leftmod.utils.origin import shared_name
 @click.option("--port", type=click.IntRange(1, 65535), help="[default: the first free from 7860]")
 @common.store_option
 def playground(names: tuple[str, ...], base: str | None, port: int | None, store: Path) -> None:
-    """Blend tasks, restyle a picture and translate, on a page that only this machine can open.
+    """Train and blend tasks, restyle a picture and translate, on a page for this machine alone.
 
     Example: leftmod playground
     """
@@ -25,9 +25,24 @@ def playground(names: tuple[str, ...], base: str | None, port: int | None, store
 
     interface.gradio()  # A missing extra shows before the base is opened.
     adapters = AdapterStore(store)
+    if not adapters.path.exists():
+        click.echo(f"The store {store} does not exist yet. Training a task makes it.", err=True)
     generator = tasks.generator_for(names or _of_one_base(adapters, base), base, adapters)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that uploads are deleted.
-    interface.serve(interface.playground(generator), port)
+    hidden = {*adapters.tasks()} - {*names} if names else ()
+    for each in signal.Signals:
+        if each.name in ("SIGTERM", "SIGHUP") and signal.getsignal(each) != signal.SIG_IGN:
+            signal.signal(each, _exit)
+    try:
+        interface.serve(interface.playground(generator, adapters, hidden=hidden), port)
+    except OSError as error:
+        if "empty port" not in str(error):
+            raise
+        raise OSError(f"The port {port or 7860} is in use. Pass another --port.") from error
+
+
+def _exit(*_: object) -> None:
+    """Leave in order, so that uploads are deleted."""
+    raise SystemExit
 
 
 def _of_one_base(store: AdapterStore, base: str | None) -> list[str]:

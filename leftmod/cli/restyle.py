@@ -32,6 +32,7 @@ from leftmod.utils.files import replacing
     default=None,
     help="Match by LPIPS too, which downloads VGG-16. [default: from 128 px up]",
 )
+@click.option("--force", is_flag=True, help="Go on even if the base cannot draw the picture.")
 @click.option("--seed", default=0, help="Seed of the search, or of the noise.")
 @click.option(
     "--out",
@@ -54,7 +55,7 @@ def restyle(
 ) -> None:
     """Redraw a picture of your own under each task.
 
-    Crop it as the base's own pictures are cropped.
+    Crop it roughly as the base's own pictures are cropped. It may be mirrored or tilted.
 
     Example: leftmod restyle me.png --task sketches --task neon
     """

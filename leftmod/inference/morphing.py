@@ -1,14 +1,17 @@
-"""Animating between tasks."""
+"""Animating between tasks, and between seeds."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from contextlib import nullcontext
 from typing import Unpack
 
+import torch
 from torch import Tensor, nn
 
 from leftmod.adapters import Blend, Resolutions, as_weights, use_adapter
-from leftmod.inference.sampling import Noise, SamplingOptions, generate
+from leftmod.inference.sampling import Noise, SamplingOptions, generate_batches, latents_for
+from leftmod.inference.view import GeneratorView
+from leftmod.utils.seeding import seeded
 
 
 def morph(
@@ -17,6 +20,7 @@ def morph(
     seeds: Iterable[int],
     frames: int = 16,
     *,
+    walk: int = 0,
     resolutions: Resolutions = None,
     noise: Noise = "stored",
     **options: Unpack[SamplingOptions],
@@ -28,6 +32,8 @@ def morph(
         stops: Two or more of: a task's name, a mapping from names to weights, or None for the base.
         seeds: A whole number for each image in a frame.
         frames: The number of frames from one stop to the next.
+        walk: The number of sets of seeds to pass through in the loop, each following on from the
+            one before. With two or more, one stop is enough.
         resolutions: For some tasks, the lowest and highest resolution of the layers that they act
             on, such as `{"neon": (32, 64)}`.
         noise: As in `generate`.
@@ -43,15 +49,31 @@ def morph(
         >>> frames = list(leftmod.morph(generator, ["sketches", "neon"], seeds=[0], frames=2))
     """
     seeds, weights = list(seeds), [as_weights(stop) for stop in stops]
-    if len(stops) < 2 or frames < 1:
-        raise ValueError("Pass two or more stops, and one or more frames for each.")
-    for start, end in pairwise([*weights, weights[0]]):
-        for frame in range(frames):
-            blend = _between(start, end, (1 - math.cos(math.pi * frame / frames)) / 2)
-            limits = {task: span for task, span in (resolutions or {}).items() if task in blend}
-            with use_adapter(generator, blend, resolutions=limits):
-                images = generate(generator, seeds, noise=noise, **options)
-            yield images
+    legs, view = max(len(stops), walk), GeneratorView(generator)
+    if not stops or legs < 2 or frames < 1:
+        raise ValueError("Pass two or more stops, or a walk, and one or more frames for each.")
+    visited = [latents_for(view, [s + n * len(seeds) for s in seeds]) for n in range(walk)]
+    # A pipeline that is given latents takes any further noise from torch's shared generator.
+    draws = bool(walk) and getattr(view.model, "takes_seeds", False)
+    for frame in range(total := legs * frames):
+        start, end, share = _leg(weights, frame, total)
+        blend, z = _between(start, end, share), None
+        if walk > 1:  # On this arc, every latent is as likely as those at its ends.
+            here, there, share = _leg(visited, frame, total)
+            z = math.cos(share * math.pi / 2) * here + math.sin(share * math.pi / 2) * there
+        limits = {task: span for task, span in (resolutions or {}).items() if task in blend}
+        with (
+            use_adapter(generator, blend, resolutions=limits),
+            seeded(0, device=view.weight.device, shared=True) if draws else nullcontext(),
+        ):
+            images = torch.cat([*generate_batches(generator, seeds, noise=noise, z=z, **options)])
+        yield images
+
+
+def _leg[Stop](stops: Sequence[Stop], frame: int, total: int) -> tuple[Stop, Stop, float]:
+    """Return the stops that a frame of a loop lies between, and its eased share of the way."""
+    index, rest = divmod(frame * len(stops), total)
+    return stops[index], stops[(index + 1) % len(stops)], (1 - math.cos(math.pi * rest / total)) / 2
 
 
 def _between(

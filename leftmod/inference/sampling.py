@@ -101,9 +101,13 @@ def generate_batches(
     *,
     task: Blend | EllipsisType = ...,
     noise: Noise = "stored",
+    z: Tensor | None = None,
     **options: Any,
 ) -> Generator[Tensor, None, None]:
-    """Yield `generate`'s images a batch at a time, so that memory does not grow with the count."""
+    """Yield `generate`'s images a batch at a time, so that memory does not grow with the count.
+
+    `z` stands in for the seeds' own latents.
+    """
     seeds = _checked(seeds)
     if noise not in get_args(Noise):
         raise ValueError(f"Unknown noise {noise!r}. Choose {' or '.join(get_args(Noise))}.")
@@ -130,7 +134,7 @@ def generate_batches(
             batch = slice(start, start + batch_size)
             if labels is not None:
                 options["labels"] = labels[batch]
-            if getattr(view.model, "takes_seeds", False):
+            if z is None and getattr(view.model, "takes_seeds", False):
                 options["seeds"] = seeds[batch]
             if noise == "random" and (seeded_noise := getattr(view.model, "seeded_noise", None)):
                 options["noise"] = seeded_noise(seeds[batch])
@@ -141,7 +145,8 @@ def generate_batches(
                 _seeding(generator, noise, seeds[batch]),
                 computing_in(dtype, weight.device),
             ):
-                images = view.images(_latents_for(view, seeds[batch]).to(like), **options)
+                chosen = latents_for(view, seeds[batch]) if z is None else z[batch]
+                images = view.images(chosen.to(like), **options)
             yield images.float().clamp(-1, 1).contiguous().cpu()
 
 
@@ -159,7 +164,8 @@ def _seeding(generator: nn.Module, noise: Noise, seeds: list[int]) -> AbstractCo
     return seeded(*seeds, device=device, shared=may_draw(generator))
 
 
-def _latents_for(view: GeneratorView, seeds: list[int]) -> Tensor:
+def latents_for(view: GeneratorView, seeds: list[int]) -> Tensor:
+    seeds = _checked(seeds)
     own = getattr(view.model, "seeded_latents", None)
     return own(seeds) if own else latents(seeds, view.z_dim)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from leftmod.adapters import bare, unwrap
 from leftmod.models.pixels import to_standard
-from leftmod.models.stylegan2.styled import StyledGenerator
+from leftmod.models.stylegan2.styled import Offsets, StyledGenerator
 from leftmod.targets import find_targets
 from leftmod.utils import rng
 from leftmod.utils.modes import evaluating
@@ -75,11 +75,13 @@ class GeneratorView:
         labels = (torch.special.ndtr(z[:, 0]) * self.classes).long().clamp(max=self.classes - 1)
         return self.styled.mapping(z, labels if self.classes else None)
 
-    def draw(self, w: Tensor, features: list[Tensor] | None = None) -> Tensor:
-        """Styles [n, w_dim] or [n, slots, w_dim] -> images."""
+    def draw(
+        self, w: Tensor, features: list[Tensor] | None = None, offsets: Offsets = None
+    ) -> Tensor:
+        """Styles [n, w_dim] or [n, slots, w_dim] -> images. `offsets` are added to `features`."""
         if not self.styled:
             return self.images(w.flatten(1))
-        return to_standard(self.styled, self.styled.synthesis(w, features))
+        return to_standard(self.styled, self.styled.synthesis(w, features, offsets=offsets))
 
     def mapping_parameters(self) -> dict[str, Tensor]:
         """Return the trainable parameters that turn latents into styles, by name."""

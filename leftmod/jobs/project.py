@@ -1,44 +1,47 @@
 """Finding a picture among a GAN's styles, or noising it, so that each task can redraw it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from tqdm.auto import trange
 
 from leftmod.adapters import use_adapter
 from leftmod.backbones import backbone_of
 from leftmod.images import read_images, to_float
+from leftmod.inference.placement import placed
 from leftmod.inference.sampling import PromptOptions, generate_batches
-from leftmod.inference.view import GeneratorView, style_axes
-from leftmod.metrics.lpips import LPIPS
+from leftmod.inference.view import GeneratorView
+from leftmod.jobs.inversion import Distance, Search, likeness
 from leftmod.settings import PROJECTION_STEPS, SAMPLING_STEPS, STRENGTH
-from leftmod.utils.devices import poolable
 from leftmod.utils.modes import evaluating
+from leftmod.utils.origin import base_name
 
-STYLE_SAMPLES = 2048
-STARTS = 6  # Followed for the first part of the search, after which the best goes on alone.
-EXPLORING = 0.4
-RATE, NOISE, PRIOR, SLOT_PRIOR = 0.1, 0.3, 0.01, 0.05
-PERCEPTUAL_FROM, COMPARED_AT = 128, 256  # Pixels a side.
-Distance = Callable[[Tensor], Tensor]
+PERCEPTUAL_FROM = 128  # Pixels a side.
+LEAST_LIKENESS = 0.5  # On the two bases at hand, landscapes lie below it, and their own kind above.
+
+
+class UnlikeBaseError(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason} To see the result anyway, pass --force (force=True in Python).")
+        self.reason = reason
 
 
 @dataclass
 class Projection:
-    """A picture as a latent, and an offset from that latent's style.
+    """A picture as a latent, with offsets from that latent's styles and inner features.
 
-    Tasks adapt the mapping network too. So the latent goes through the active one, and the offset
-    stays as it is.
+    Tasks adapt the mapping network too. So the latent goes through the active one, and the offsets
+    stay as they are.
 
     Attributes:
         picture: The picture, as [3, h, w] in [-1, 1].
         z: The latent, as [1, z_dim].
         delta_w: The offset for each layer's style, as [1, slots, w_dim].
+        placement: How the base's image is mirrored, turned, zoomed and shifted, as [1, 5].
+        offsets: What is added to some feature maps, by their place in the synthesis network.
+        likeness: The correlation of the picture's edges with those that its styles alone draw.
 
     Examples:
         >>> leftmod.project(generator, "me.png").picture.shape
@@ -48,6 +51,9 @@ class Projection:
     picture: Tensor
     z: Tensor
     delta_w: Tensor
+    placement: Tensor
+    offsets: dict[int, Tensor] = field(default_factory=dict)
+    likeness: float = 1.0
 
     @torch.no_grad()
     def draw(self, generator: nn.Module) -> Tensor:
@@ -62,7 +68,8 @@ class Projection:
         view = GeneratorView(generator)
         with evaluating(generator):
             w = view.styles(self.z.to(view.weight))[:, None] + self.delta_w.to(view.weight)
-            return view.draw(w)[0].float().clamp(-1, 1).cpu()
+            image = view.draw(w, offsets={n: x.to(w) for n, x in self.offsets.items()})
+        return placed(image.cpu(), self.placement)[0].clamp(-1, 1)
 
 
 @dataclass
@@ -87,28 +94,31 @@ def project(
     perceptual: bool | None = None,
     seed: int = 0,
     strength: float | None = None,
+    force: bool = False,
     **text: Unpack[PromptOptions],
 ) -> Projection | Noised:
     """Prepare a picture, so that any task can redraw it.
 
-    It is inverted into a GAN's W+ space. A diffusion model redraws it by image-to-image.
+    For a GAN, a search finds where its subject lies, then its styles, and then offsets to inner
+    features for the rest. A diffusion model redraws it by image-to-image.
 
     Args:
         generator: A GAN, whose base the search uses, or a diffusion model.
         picture: A file, or an image [3, h, w] in [-1, 1] of the size that the base draws.
-        steps: The number of optimisation steps, by default 200, or of sampling steps.
+        steps: The number of optimisation steps, by default 150, or of sampling steps.
         perceptual: Whether to add LPIPS to the distance in pixels, which downloads VGG-16. It is
             the default from 128 px up, where pixels alone would give a blur.
         seed: The seed of the search, or of the noise.
         strength: For a diffusion model, how far it may depart from the picture, up to 1. It is 0.5
             by default.
+        force: Whether to go on with a picture that is unlike all that a GAN draws.
         **text: As in `generate`.
 
     Returns:
         What `draw`s the picture: for a GAN, the styles that were found.
 
     Raises:
-        ValueError: The picture cannot be used, or an argument does not suit the base.
+        ValueError: The base cannot draw the picture, or an argument does not suit the base.
 
     Examples:
         >>> restyled = leftmod.project(generator, "me.png").draw(generator)
@@ -133,54 +143,18 @@ def project(
         return Noised(picture, seed, {"steps": steps, "strength": strength, **text})
     perceptual = max(view.size) >= PERCEPTUAL_FROM if perceptual is None else perceptual
     with use_adapter(generator, None), evaluating(generator), torch.enable_grad():
-        distance = _distance_to(picture.to(view.weight.device)[None], perceptual)
-        z, delta_w = _search(view, distance, steps, torch.Generator().manual_seed(seed))
-    return Projection(picture, z.cpu(), delta_w.cpu())
-
-
-def _search(
-    view: GeneratorView, distance: Distance, steps: int, rng: torch.Generator
-) -> tuple[Tensor, Tensor]:
-    """Descend from the nearest samples, along axes on which the base's styles have unit spread."""
-    with torch.no_grad():
-        z = torch.randn(STYLE_SAMPLES, view.z_dim, generator=rng).to(view.weight)
-        w = view.styles(z)
-        tried = torch.cat([distance(view.draw(each)) for each in w[: STARTS + 2 * steps].split(8)])
-        best, axes = tried.argsort()[:STARTS], style_axes(w).to(w)
-    z, w = z[best], w[best, None]
-    shared = torch.zeros_like(w, requires_grad=True)
-    per_slot = w.new_zeros(1, view.slots, w.shape[2], requires_grad=True)
-    optimizer = torch.optim.Adam([shared, per_slot], RATE, betas=(0.9, 0.99))
-    followed = torch.arange(len(w))
-    for index in trange(steps, desc="projecting", unit="step", disable=None, leave=False):
-        progress = index / steps
-        optimizer.param_groups[0]["lr"] = RATE * min(1, 3 * (1 - progress))
-        moves = shared[followed] + (per_slot if len(followed) == 1 else 0)
-        noise = torch.randn(len(moves), 1, w.shape[2], generator=rng).to(w)
-        shaken = moves + NOISE * max(0, 1 - progress / EXPLORING) ** 2 * noise
-        styles = (w[followed] + shaken @ axes).expand(-1, view.slots, -1)
-        losses = distance(view.draw(styles)) + PRIOR * shared[followed].square().mean((1, 2))
-        optimizer.zero_grad()
-        (losses.sum() + SLOT_PRIOR * per_slot.square().mean()).backward(inputs=[shared, per_slot])
-        optimizer.step()
-        if index + 1 >= EXPLORING * steps:
-            followed = followed[int(losses.argmin()), None]
-    return z[followed], ((shared[followed] + per_slot) @ axes).detach()
-
-
-def _distance_to(target: Tensor, perceptual: bool) -> Distance:
-    """Return the distance of each image in a batch, in pixels at three scales and perhaps LPIPS."""
-    size = (min(COMPARED_AT, target.shape[2]), min(COMPARED_AT, target.shape[3]))
-    target = F.adaptive_avg_pool2d(target.float(), size)
-    lpips = LPIPS().to(target.device) if perceptual else None
-    embedded = lpips(target) if lpips else None
-
-    def distance(images: Tensor) -> Tensor:
-        images = F.adaptive_avg_pool2d(poolable(images.float()), size)
-        gaps = (
-            F.avg_pool2d(poolable(images - target), scale, ceil_mode=True) for scale in (1, 2, 4)
-        )
-        total = torch.stack([gap.abs().mean((1, 2, 3)) for gap in gaps]).mean(0)
-        return total + (lpips(images) - embedded).square().sum(1) if lpips else total
-
-    return distance
+        distance = Distance(picture.to(view.weight.device)[None], perceptual)
+        search = Search(view, distance, steps, torch.Generator().manual_seed(seed))
+        search.start()
+        search.explore()
+        delta_w = search.fit_styles()
+        found = Projection(picture, search.z.cpu(), delta_w.cpu(), search.placement.cpu())
+        found.likeness = likeness(found.draw(generator), picture.cpu())
+        if found.likeness < LEAST_LIKENESS and not force:
+            raise UnlikeBaseError(
+                f"The base {base_name(generator)} cannot draw this picture: the nearest that it "
+                f"comes has a likeness of {found.likeness:.2f}, and {LEAST_LIKENESS} is needed. "
+                "Use a picture of its own kind of subject, cropped roughly as its samples are."
+            )
+        found.offsets = {n: x.cpu() for n, x in search.fit_features(search.w + delta_w).items()}
+    return found

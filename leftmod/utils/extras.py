@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 _EXTRAS = {
+    "av": "video",
     "diffusers": "diffusion",
     "gradio": "playground",
     "matplotlib.figure": "metrics",

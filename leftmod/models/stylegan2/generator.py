@@ -23,7 +23,7 @@ from leftmod.models.stylegan2.layers import (
     normal,
 )
 from leftmod.models.stylegan2.resample import blur, channels_last, upsample
-from leftmod.models.stylegan2.styled import StyledGenerator
+from leftmod.models.stylegan2.styled import Offsets, StyledGenerator
 from leftmod.utils import rng
 
 # On a CPU, small feature maps go fastest as a batch, and maps of this size one image at a time.
@@ -128,7 +128,11 @@ class Synthesis(nn.Module):
         self.to_rgbs = nn.ModuleList(ToRGB(width, config) for width in widths)
 
     def forward(
-        self, w: Tensor, features: list[Tensor] | None = None, noise: NoiseMaps = None
+        self,
+        w: Tensor,
+        features: list[Tensor] | None = None,
+        noise: NoiseMaps = None,
+        offsets: Offsets = None,
     ) -> Tensor:
         """Styles [batch, w_dim] or [batch, slots, w_dim] -> unclipped images [batch, 3, h, w].
 
@@ -138,7 +142,7 @@ class Synthesis(nn.Module):
         if torch.is_autocast_enabled(w.device.type):
             x = x.to(torch.get_autocast_dtype(w.device.type))
         per_slot = w if w.ndim == 3 else w[:, None].expand(-1, self.slots, -1)
-        return self._draw(0, x, None, per_slot, features, noise)
+        return self._draw(0, x, None, per_slot, features, noise, offsets)
 
     def _draw(
         self,
@@ -148,6 +152,7 @@ class Synthesis(nn.Module):
         w: Tensor,
         features: list[Tensor] | None,
         noise: NoiseMaps,
+        offsets: Offsets,
     ) -> Tensor:
         """Finish the images, from the convolution `first` on."""
         plain = _eager() and features is None and not torch.is_grad_enabled()
@@ -158,9 +163,11 @@ class Synthesis(nn.Module):
                 drawn = []
                 for one in (slice(index, index + 1) for index in range(len(x))):
                     own = [maps[one] for maps in noise] if noise else None
-                    drawn.append(self._draw(slot, x[one], image[one], w[one], None, own))
+                    drawn.append(self._draw(slot, x[one], image[one], w[one], None, own, offsets))
                 return torch.cat(drawn)
             x = self.convs[slot](x, styles[slot], noise[slot] if noise else None)
+            if offsets and slot in offsets:
+                x = x + offsets[slot].to(x.dtype)
             if features is not None:
                 features.append(x)
             if slot % 2 == 0:

@@ -9,9 +9,12 @@ from leftmod.models.stylegan2.layers import Mapping
 
 MEAN_STYLE_SAMPLES = 2048
 
+# What is added to some feature maps, [1, channels, h, w], by their place among them.
+Offsets = dict[int, Tensor] | None
+
 
 class StyledGenerator(nn.Module):
-    """`synthesis(w, features=None)` takes styles [batch, w_dim] or [batch, slots, w_dim].
+    """`synthesis(w, features, offsets=)` takes styles [batch, w_dim] or [batch, slots, w_dim].
 
     It has the attribute `slots`, and appends its inner feature maps to `features`, if given.
     """

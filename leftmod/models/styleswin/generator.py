@@ -17,7 +17,7 @@ from leftmod.models.config import Depth, Size, Sizes
 from leftmod.models.pixels import IMAGENET
 from leftmod.models.stylegan2.layers import Dense, Mapping, normal
 from leftmod.models.stylegan2.resample import upsample
-from leftmod.models.stylegan2.styled import StyledGenerator
+from leftmod.models.stylegan2.styled import Offsets, StyledGenerator
 from leftmod.models.styleswin.attention import WindowAttention
 from leftmod.models.styleswin.pieces import pieces, tokenwise
 from leftmod.utils.private import is_eager
@@ -122,7 +122,9 @@ class Synthesis(nn.Module):
         self.grows = nn.ModuleList(map(Grow, widths, widths[1:]))
         self.to_rgbs = nn.ModuleList(Dense(width, 3) for width in (*widths[1:], widths[-1]))
 
-    def forward(self, w: Tensor, features: list[Tensor] | None = None) -> Tensor:
+    def forward(
+        self, w: Tensor, features: list[Tensor] | None = None, offsets: Offsets = None
+    ) -> Tensor:
         """Each stage's tokens are appended to `features`, if given, as [batch, channels, h, w]."""
         styles = w.unbind(1) if w.ndim == 3 else [w] * self.slots
         x = self.constant.permute(1, 2, 0).expand(w.shape[0], -1, -1, -1).contiguous()
@@ -132,6 +134,8 @@ class Synthesis(nn.Module):
                 x = self.blocks[slot](x, styles[slot])
             growing = stage < len(self.grows)
             x = self.grows[stage](x) if growing else x
+            if offsets and stage in offsets:
+                x = x + offsets[stage].permute(0, 2, 3, 1).to(x.dtype)
             if features is not None:
                 features.append(x.permute(0, 3, 1, 2))
             with torch.autocast(w.device.type, enabled=False):
