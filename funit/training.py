@@ -1,6 +1,9 @@
 """Training a translator on a dataset of many classes."""
 
+import logging
+import shutil
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -9,17 +12,23 @@ from torch.utils.data import default_collate
 
 from funit.catalog import catalogued
 from funit.episodes import Episodes, PairedEpisodes
-from funit.loading import ARCHITECTURE
+from funit.loading import ARCHITECTURE, load, load_discriminator
 from funit.networks import Discriminator, DiscriminatorConfig, Translator, TranslatorConfig
 from funit.recipes import Adversarial, Paired
 from funit.settings import FunitOptions, FunitSettings
 from leftmod.formats.folder import save_base
+from leftmod.formats.source import Source
+from leftmod.formats.weights import NoDiscriminatorError
 from leftmod.training import fit
+from leftmod.training.checkpoint import saved_run
 from leftmod.training.model_folders import replace_model, require_no_model, training_into
-from leftmod.training.processes import leaving_no_state, processes, together
+from leftmod.training.processes import from_main, leaving_no_state, processes, together
+from leftmod.utils.digest import digest
+from leftmod.utils.files import replacing
 from leftmod.utils.origin import record_origin
 from leftmod.utils.seeding import seeded
 
+logger = logging.getLogger("leftmod")
 SHOWN = 10
 GPU_WORKERS = 4
 
@@ -30,17 +39,21 @@ def train(
     out: str | Path,
     *,
     listing: str | Path | None = None,
+    start: str | Path | None = None,
     overwrite: bool = False,
     **options: Unpack[FunitOptions],
 ) -> Translator:
     """Train a translator on pictures of many classes.
 
-    The same call resumes an interrupted run.
+    The same call resumes an interrupted run. With more `steps`, it extends a finished one, and
+    keeps the earlier model in `out/run`.
 
     Args:
         data: A folder with one folder of pictures for each class.
         out: The folder to write the model to.
         listing: A file that names the pictures to use, with one CLASS/PICTURE on each line.
+        start: A translator to go on from, whose classes may have been others. It decides the
+            architecture, and the size unless that is given.
         overwrite: Whether to replace a model, or a run with other settings, in `out`.
         **options: The fields of `FunitSettings`.
 
@@ -48,15 +61,20 @@ def train(
         The translator, in eval mode.
 
     Raises:
-        FileExistsError: `out` holds a model, and `overwrite` is False.
+        FileExistsError: `out` holds a model that this call does not extend.
         FloatingPointError: Training diverged.
         ValueError: The pictures or a setting cannot be used.
 
     Examples:
         >>> translator = funit.train("animals/", "my-translator", size=16)
     """
+    first = None if start is None else _translator_to_train(start, options)
+    if first is not None and options.get("size") is None:
+        options["size"] = first.resolution
     settings, out, state = FunitSettings(**options), Path(out).expanduser(), processes()
-    require_no_model(out, overwrite)
+    earlier = None if overwrite else saved_run(out / "run")
+    extending = earlier is not None and 0 < from_main(lambda: _steps_of_model(out)) < settings.steps
+    require_no_model(out, overwrite or extending)
     with ExitStack() as stack:
         with together():
             if out.resolve().is_relative_to(Path(data).expanduser().resolve()) and not listing:
@@ -70,21 +88,65 @@ def train(
             raise ValueError(f"{data} differs between the machines. Give each the same pictures.")
         with seeded(settings.seed):
             translator, discriminator = build(settings, len(catalog.classes))
+        identity = settings.identity() | {"images": catalog.digest}
+        if first is not None and start is not None:
+            identity["start"] = digest(*first.state_dict().values())
+            with seeded(settings.seed):
+                translator = Translator(replace(first.config, resolution=settings.size))
+            translator.load_state_dict(first.state_dict())
+            discriminator = discriminator and _with_trunk_of(start, discriminator, settings.seed)
         if discriminator is None:
             recipe: Paired | Adversarial = Paired(translator, settings, preview)
         else:
             recipe = Adversarial(translator, discriminator, settings, preview)
-        identity = settings.identity() | {"images": catalog.digest}
         workers = settings.workers
         if workers is None:
             workers = 0 if state.device.type == "cpu" else GPU_WORKERS
-        stack.enter_context(training_into(out, overwrite))
-        fit(recipe, episodes, settings.steps, settings, out / "run", identity, overwrite, workers)
+        stack.enter_context(training_into(out, overwrite or extending))
+        run = (settings.steps, settings, out / "run", identity, overwrite, workers)
+        fit(recipe, episodes, *run, extendable=True)
+        if extending:
+            from_main(lambda: _keep_earlier(out))
         replace_model(
             out, lambda to: save_base(to, translator, discriminator, identity, ARCHITECTURE)
         )
     record_origin(translator, str(out.resolve()))
     return translator.eval()
+
+
+def _translator_to_train(start: str | Path, options: FunitOptions) -> Translator:
+    for name in ("width", "joint_norm"):
+        if options.get(name) is not None:
+            flag = "--" + name.replace("_", "-")
+            raise ValueError(f"The translator {start} decides the architecture. Leave {flag} out.")
+    with together():
+        return load(start)
+
+
+def _with_trunk_of(start: str | Path, new: Discriminator, seed: int) -> Discriminator:
+    """Return that model's discriminator with new heads for the classes, or with none, `new`."""
+    try:
+        old = load_discriminator(start)
+    except NoDiscriminatorError:
+        return new
+    with seeded(seed):
+        found = Discriminator(replace(old.config, classes=new.config.classes))
+    found.load_state_dict(old.state_dict() | found.heads.state_dict(prefix="heads."))
+    return found
+
+
+def _steps_of_model(out: Path) -> int:
+    """Return the steps that the model in a folder has had, or 0 if there is none yet."""
+    return Source(out).json("config.json").get("training", {}).get("steps", 0)
+
+
+def _keep_earlier(out: Path) -> None:
+    """Copy the model that an extended run replaces, since adapters may have been trained on it."""
+    with replacing(kept := out / "run" / f"model-{_steps_of_model(out)}") as scratch:
+        scratch.mkdir()
+        for path in (out / "config.json", *out.glob("*.safetensors")):
+            shutil.copy(path, scratch)
+    logger.warning("The earlier model is now in %s. Pass that as --model to its tasks.", kept)
 
 
 def build(settings: FunitSettings, classes: int) -> tuple[Translator, Discriminator | None]:

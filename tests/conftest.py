@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -18,6 +19,9 @@ settings.load_profile("seeded")
 # The Hub's client cannot connect under a timeout of more than 24 days, which some mirrors ask for.
 constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
 os.environ["HF_HUB_ETAG_TIMEOUT"] = str(constants.HF_HUB_ETAG_TIMEOUT)
+gc.set_threshold(
+    100_000
+)  # With these libraries loaded, the default takes a fourteenth of the time.
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, and so has what it starts.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

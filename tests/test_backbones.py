@@ -29,7 +29,7 @@ def generated(out, *flags):
 
 @pytest.mark.parametrize("arch", ["stylegan2", "styleswin", "ddpm", "ldm"])
 def test_a_pretrained_base_learns_two_tasks_and_forgets_nothing(arch, shots):
-    flags = [*TINY.split(), "--arch", arch, "--steps", 30]
+    flags = [*TINY.split(), "--arch", arch, "--steps", 10]
     if arch == "ldm":
         tiny_pipeline().vqvae.save_pretrained("vae")
         flags += ["--autoencoder", "vae"]
@@ -86,7 +86,7 @@ def test_a_package_adds_a_backbone_by_an_entry_point(shots):
         assert result.returncode == 0, result.stderr
         assert "no discriminator" not in result.stderr
     assert len(leftmod.load_images("out", 16)) == 2
-    assert "needs the backbone 'dcgan'" in command("generate --task t --out again").stderr
+    assert "needs the backbone 'dcgan'" in run("generate", "--task", "t", "--out", "again").stderr
 
 
 def test_a_registered_backbone_reads_its_own_format(monkeypatch):

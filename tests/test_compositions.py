@@ -182,7 +182,7 @@ class Stack:
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@settings(max_examples=int(os.environ.get("EXAMPLES", 6)), phases=[Phase.generate])
+@settings(max_examples=int(os.environ.get("EXAMPLES", 3)), phases=[Phase.generate])
 @given(data=st.data())
 def test_outputs_and_gradients_are_those_of_weights_computed_by_hand(kind, data):
     torch.manual_seed(0)

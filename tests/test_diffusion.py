@@ -139,7 +139,7 @@ def test_what_cannot_be_a_base_is_refused_by_name():
     state = safetensors.torch.load(weights.read_bytes())
     safetensors.torch.save_file({k: v for k, v in state.items() if k != "conv_in.bias"}, weights)
     for source, message in {
-        "text": r"wrap\(pipeline\.unet\)",
+        "text": r"wrap\(pipeline\)",
         "code": "MyScheduler",
         "short": r"conv_in\.bias",
     }.items():

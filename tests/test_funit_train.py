@@ -11,6 +11,7 @@ import torch
 import funit
 import leftmod
 from funit.losses import terms
+from funit.recipes import Adversarial
 from funit.settings import FunitSettings
 from funit.training import build
 from leftmod.images import to_float
@@ -163,3 +164,30 @@ def test_the_preset_is_the_papers_and_a_flag_overrides_it():
     assert discriminator.config == type(discriminator.config)(119)
     with pytest.raises(ValueError, match="Leave --feature-weight out"):
         FunitSettings(paired=True, feature_weight=2)
+
+
+def test_more_steps_extend_a_finished_run_and_the_earlier_model_is_kept(classes, monkeypatch):
+    whole = funit.train(classes, "whole", **FUNIT_RUN | {"steps": 6})
+    short = funit.train(classes, "out", **FUNIT_RUN | {"steps": 4})
+    taken, step = [], Adversarial.step
+    monkeypatch.setattr(Adversarial, "step", lambda *a: taken.append(a[1].index) or step(*a))
+    funit.train(classes, "out", **FUNIT_RUN | {"steps": 6})
+    assert taken == [4, 5]
+    assert_same(weights(funit.load("out")), weights(whole))
+    assert_same(weights(funit.load("out/run/model-4")), weights(short))
+    with pytest.raises(FileExistsError, match="holds a model"):
+        funit.train(classes, "out", **FUNIT_RUN | {"steps": 5})
+    with pytest.raises(ValueError, match="seed was 0"):
+        funit.train(classes, "out", **FUNIT_RUN | {"steps": 7, "seed": 1})
+
+
+def test_a_run_starts_from_a_translator_of_other_classes(classes):
+    first, data = funit.train(classes, "first", **FUNIT_RUN), write_classes(Path("two"), "xy")
+    still = ["train", "--data", data, "--steps", 1, "--batch-size", 2, "--learning-rate", 0]
+    for start, out in {"first": "second", "avatars": "third"}.items():
+        assert run_funit(*still, "--from", start, "--out", out).exit_code == 0
+        assert_same(weights(funit.load(out)), weights(funit.load(start)))
+    old, new = map(funit.load_discriminator, ("first", "second"))
+    assert_same(weights(new.blocks), weights(old.blocks))
+    assert (new.config.classes, funit.load("second").config) == (2, first.config)
+    assert "Leave --width out" in run_funit(*still, "--from=first", "--width=4", "--out=x").stderr

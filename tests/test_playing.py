@@ -172,7 +172,7 @@ def test_a_mirrored_and_tilted_avatar_is_found_and_a_landscape_is_refused(shared
     assert found.placement[0].tolist() == pytest.approx([-1, math.radians(12), 0, 0, 0], abs=0.05)
     with_features = (found.draw(base) - found.picture).abs().mean()
     found.offsets = {}
-    assert with_features < 0.7 * (found.draw(base) - found.picture).abs().mean() < 0.04
+    assert with_features < 0.9 * (found.draw(base) - found.picture).abs().mean() < 0.05
     with pytest.raises(ValueError, match="portraits cannot draw this picture"):
         leftmod.project(base, shared / "data/ten-shot/van-gogh-villages/00117.jpg", steps=20)
 

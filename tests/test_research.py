@@ -137,7 +137,7 @@ def test_callbacks_trackers_and_scores_follow_a_run_and_leave_it_unchanged(base,
     notebook, seen = Notebook(), []
 
     def callback(progress):
-        seen.append((progress.step, progress.steps, "lines" in progress.losses))
+        seen.append((progress.step, progress.steps, "structure" in progress.losses))
         with progress.generator() as generator:
             progress.log({"mine": float(generator(torch.randn(1, 8)).mean().detach())})
 
@@ -147,7 +147,7 @@ def test_callbacks_trackers_and_scores_follow_a_run_and_leave_it_unchanged(base,
         leftmod.train("t", shots, base, **options, **watching)
     watched = leftmod.train("t", shots, base, callback=callback, **options, **watching)
     assert seen == [(step, 5, True) for step in (3, 4, 5)]
-    assert {"mine", "frechet_distance", "lines", "closeness"} <= set(notebook.values[5])
+    assert {"mine", "frechet_distance", "structure", "closeness"} <= set(notebook.values[5])
     rows = read_scores(Path("adapters/_runs/t"))
     assert [row["step"] for row in rows] == [2, 4, 5]
     assert rows[-1]["frechet_distance"] == notebook.values[5]["frechet_distance"]

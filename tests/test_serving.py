@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounter
 
 import leftmod
 from leftmod import switch
-from tests.helpers import assert_same, learned, trainable
+from tests.helpers import assert_same, learned, tiny_generator, trainable
 
 
 @pytest.fixture
@@ -39,7 +39,8 @@ def one_by_one(model, tasks, call):
     return results
 
 
-def test_a_thousand_requests_from_eight_threads_each_get_their_own_task(generator):
+def test_a_thousand_requests_from_eight_threads_each_get_their_own_task():
+    generator = tiny_generator(widths=(8,), mapping_depth=1)
     names = [f"task {index}" for index in range(20)]
     tasks = [*names, None, {names[0]: 0.5, names[1]: 0.7}]
     expected = one_by_one(with_tasks(generator, names), tasks, lambda m: leftmod.generate(m, [3]))

@@ -25,10 +25,11 @@ list_option = click.option(
 @data_option
 @list_option
 @click.option("--out", type=common.FOLDER, required=True, help="The new translator's folder.")
+@click.option("--from", "start", help="A translator to go on from, as --model names one.")
 @common.overwrite_option
 @common.json_option
 def train(out: Path, as_json: bool, **options: Any) -> None:
-    """Train a translator on many classes. The same command resumes an interrupted run.
+    """Train a translator on many classes. The same command resumes, and more --steps go on.
 
     \b
     Examples:
