@@ -7,7 +7,7 @@ import click
 
 import leftmod
 from leftmod.cli import common, tasks
-from leftmod.settings import PROJECTION_STEPS, SAMPLING_STEPS, STRENGTH
+from leftmod.settings import PROJECTION_STEPS, SAMPLING_STEPS, STRENGTH, TEXT_STRENGTH
 from leftmod.store import AdapterStore, folder_name
 from leftmod.utils.files import replacing
 
@@ -24,7 +24,8 @@ from leftmod.utils.files import replacing
 @click.option(
     "--strength",
     type=float,
-    help=f"How far a diffusion base may depart from the picture, up to 1. [default: {STRENGTH}]",
+    help=f"How far a diffusion base may depart from the picture, up to 1. "
+    f"[default: {STRENGTH}, or {TEXT_STRENGTH} for text to image]",
 )
 @tasks.prompt_options
 @click.option(

@@ -14,7 +14,8 @@ from leftmod.inference.placement import placed
 from leftmod.inference.sampling import PromptOptions, generate_batches
 from leftmod.inference.view import GeneratorView
 from leftmod.jobs.inversion import Distance, Search, likeness
-from leftmod.settings import PROJECTION_STEPS, SAMPLING_STEPS, STRENGTH
+from leftmod.models.text_to_image import TextToImage
+from leftmod.settings import PROJECTION_STEPS, SAMPLING_STEPS, STRENGTH, TEXT_STRENGTH
 from leftmod.utils.modes import evaluating
 from leftmod.utils.origin import base_name
 
@@ -109,8 +110,8 @@ def project(
         perceptual: Whether to add LPIPS to the distance in pixels, which downloads VGG-16. It is
             the default from 128 px up, where pixels alone would give a blur.
         seed: The seed of the search, or of the noise.
-        strength: For a diffusion model, how far it may depart from the picture, up to 1. It is 0.5
-            by default.
+        strength: For a diffusion model, how far it may depart from the picture, up to 1. It is 0.3
+            by default, or 0.5 for a text-to-image model.
         force: Whether to go on with a picture that is unlike all that a GAN draws.
         **text: As in `generate`.
 
@@ -138,7 +139,10 @@ def project(
             f"Pass a file, or a float image of the shape {[3, *view.size]} in [-1, 1]."
         )
     if not gan:
-        if not 1 <= steps * (strength := STRENGTH if strength is None else strength) <= steps:
+        if strength is None:
+            usual = TEXT_STRENGTH if isinstance(view.model, TextToImage) else STRENGTH
+            strength = max(usual, 1 / steps)
+        if not 1 <= steps * strength <= steps:
             raise ValueError(f"The strength must be from {1 / steps:.3g} to 1, not {strength}.")
         return Noised(picture, seed, {"steps": steps, "strength": strength, **text})
     perceptual = max(view.size) >= PERCEPTUAL_FROM if perceptual is None else perceptual
