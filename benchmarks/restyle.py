@@ -21,7 +21,6 @@ from torch import Tensor
 
 import leftmod
 from leftmod.images import to_float, to_picture
-from leftmod.jobs.project import LEAST_LIKENESS, Projection
 from leftmod.metrics.lpips import LPIPS
 
 FIRST = 200  # The first held-out photos are the tasks' shots.
@@ -38,9 +37,8 @@ def stacked(pictures: list[Image.Image]) -> Tensor:
 def main(data: Path, out: Path, count: int) -> None:
     tasks, generator = runpy.run_path(str(data / "tasks.py")), leftmod.load_generator(BASE)
     photos, start = tasks["cats"]("held-out.zip")[FIRST : FIRST + count], time.process_time()
-    found = [leftmod.project(generator, each, force=True) for each in stacked(photos)]
-    refused = sum(isinstance(p, Projection) and p.likeness < LEAST_LIKENESS for p in found)
-    print(f"{(time.process_time() - start) / count:.1f} s a photo. {refused} would be refused.")
+    found = [leftmod.project(generator, each) for each in stacked(photos)]
+    print(f"The search takes {(time.process_time() - start) / count:.1f} s a photo.")
 
     samples, lpips = [*map(to_picture, leftmod.generate(generator, range(count)))], LPIPS()
     table: list[list[object]] = [["Task", "LPIPS", "Floor", "Recognised"]]

@@ -33,6 +33,7 @@ _REPARAMETRISERS = (
 )
 SUFFIX = "_left"  # The switch of `weight` is the submodule `weight_left`.
 _WIDE = 2**16  # Weights, below which forming the adapted one is as fast.
+_NARROW = 512  # Inputs of a linear layer, below which its products cost little beside its output.
 _LARGE = 2**19  # Weights, below which keeping the adapted one costs little memory.
 _WAS_TRAINABLE = "_left_was_trainable"
 # Buffers that a forward pass in training mode updates: those of batch and instance norm, of
@@ -170,7 +171,10 @@ def _linear(layer: Any, input: Tensor) -> Tensor:
     wide = layer.in_features * layer.out_features >= _WIDE
     if wide and torch.is_grad_enabled() and not (private.is_sharded(layer) or input.is_nested):
         choice = layer._modules["weight" + SUFFIX].choice()
-        if choice.strengths is None and [each.design.rank for each in choice.modulators] == [1]:
+        # That keeps the output for the backward pass, which here would dwarf a formed weight.
+        long = layer.in_features < _NARROW and input.numel() > 8 * layer.in_features**2
+        ranks = [each.design.rank for each in choice.modulators]
+        if choice.strengths is None and ranks == [1] and not long:
             weight, modulator = base_tensor(layer, "weight"), choice.modulators[0]
             if (
                 modulator.m_in.requires_grad

@@ -18,6 +18,7 @@ EXPLORING, STYLING = 0.2, 0.6  # The shares of the steps at which each of those 
 RATE, PLACING_RATE, FEATURE_RATE, NOISE = 0.15, 0.015, 0.05, 0.2
 PRIOR, SLOT_PRIOR, FEATURE_PRIOR = 0.01, 0.05, 0.05
 MOVING_COST = 1.15  # Moving a picture blurs it a little, so it must fit this much better for it.
+STRANGE = 2  # A picture is, this many times as far from the samples as they are from each other.
 COARSE, COMPARED_AT = 16, 256  # Pixels a side.
 FITTED = (1 / 4, 1 / 2)  # The sides of the feature maps that are fitted, as shares of the image's.
 
@@ -62,7 +63,10 @@ class Search:
         small = _shrunk(picture, (2 * COARSE,) * 2).expand(len(tried), -1, -1, -1)
         pictures = _shrunk(straightened(small, tried), (COARSE,) * 2)
         samples = [_shrunk(view.draw(x), (COARSE,) * 2) for x in w[: STARTS + self.steps].split(8)]
-        gaps = torch.cdist(torch.cat(samples).flatten(1), pictures.flatten(1), p=1)
+        own = torch.cat(samples).flatten(1)
+        gaps = torch.cdist(own, pictures.flatten(1), p=1)
+        usual = torch.cdist(own, own, p=1).fill_diagonal_(torch.inf).amin(1).median()
+        self.is_strange = bool(gaps.min() > STRANGE * usual)
         moves = tried[:, 1:].any(1)
         best = []
         for allowed in (~moves, moves):

@@ -20,7 +20,7 @@ from leftmod.utils.modes import evaluating
 from leftmod.utils.origin import base_name
 
 PERCEPTUAL_FROM = 128  # Pixels a side.
-LEAST_LIKENESS = 0.5  # On the two bases at hand, landscapes lie below it, and their own kind above.
+LEAST_LIKENESS, IF_STRANGE = 0.35, 0.25  # More is asked of a picture that is far from all samples.
 
 
 class UnlikeBaseError(ValueError):
@@ -154,10 +154,11 @@ def project(
         delta_w = search.fit_styles()
         found = Projection(picture, search.z.cpu(), delta_w.cpu(), search.placement.cpu())
         found.likeness = likeness(found.draw(generator), picture.cpu())
-        if found.likeness < LEAST_LIKENESS and not force:
+        least = LEAST_LIKENESS + IF_STRANGE * search.is_strange
+        if found.likeness < least and not force:
             raise UnlikeBaseError(
                 f"The base {base_name(generator)} cannot draw this picture: the nearest that it "
-                f"comes has a likeness of {found.likeness:.2f}, and {LEAST_LIKENESS} is needed. "
+                f"comes has a likeness of {found.likeness:.2f}, and {least:.2f} is needed. "
                 "Use a picture of its own kind of subject, cropped roughly as its samples are."
             )
         found.offsets = {n: x.cpu() for n, x in search.fit_features(search.w + delta_w).items()}
