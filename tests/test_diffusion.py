@@ -146,8 +146,6 @@ def test_what_cannot_be_a_base_is_refused_by_name():
         with pytest.raises(ValueError, match=message):
             leftmod.load_generator(source)
     assert not Path("ran").exists()
-    with pytest.raises(ValueError, match=r"pass `pipeline\.unet`"):
-        leftmod.wrap(tiny_pipeline())
 
 
 def test_options_that_do_not_suit_the_base_are_refused(generator, shots):

@@ -149,7 +149,7 @@ def publish_stable_diffusion(monkeypatch):
     leftmod.push_to_hub(from_pipeline(tiny_text_to_image()), STABLE_DIFFUSION, picture="me.png")
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.stem)
 def test_a_page_runs_as_printed(page, world, monkeypatch):
     if STABLE_DIFFUSION in page.read_text():
         publish_stable_diffusion(monkeypatch)

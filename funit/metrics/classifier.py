@@ -20,7 +20,7 @@ class Classifier:
         self.mean = features.mean(0)
         self.spread = (features - self.mean).std() + 1e-12
         self.model = optional("sklearn.linear_model").LogisticRegression(
-            C=1 / PENALTY, class_weight="balanced", tol=1e-3, max_iter=1000
+            alpha=PENALTY, class_weight="balanced", tol=1e-3, max_iter=1000
         )
         self.model.fit(self._scaled(features), labels.numpy(), sample_weight=weights)
 
