@@ -23,12 +23,13 @@ def tab(app: Any) -> None:
             return (yield [])
         sources, examples = paths_in(pictures or CONTENT)[:SHOWN], paths_in(chosen)
         side, name, images = translator().resolution, look or examples[0].stem, []
+        example = to_float(read_whole(examples[0], side))
         for source, drawn in zip(
             sources, funit.translate(translator(), sources, examples), strict=True
         ):
             images += [
                 (source.stem, to_float(read_whole(source, side))),
-                (name, to_float(read_whole(examples[0], side))),
+                (name, example),
                 (f"{source.stem[:24]}-{name}", drawn),
             ]
         yield files(images)

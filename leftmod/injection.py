@@ -191,9 +191,10 @@ def _convolution(layer: Any, input: Tensor) -> Tensor:
     A checkpoint stops recomputing once it has the convolution's inputs, so that is not repeated.
     """
     large = layer.in_channels * layer.out_channels * math.prod(layer.kernel_size) >= _LARGE
+    if not (large and torch.is_grad_enabled()):
+        return nn.Conv2d.forward(layer, input)
     # A function mode would not be there for the recomputation.
-    plain = private.is_eager() and not (private.is_sharded(layer) or has_torch_function((input,)))
-    if large and plain and torch.is_grad_enabled():
+    if private.is_eager() and not (private.is_sharded(layer) or has_torch_function((input,))):
         choice = layer._modules["weight" + SUFFIX].choice()
         if choice.modulators and choice.kept is None and "_hf_hook" not in layer.__dict__:
             # Casting hooks replace the parameters' data before the backward pass.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from leftmod.models.ops.convolution import fast_convolutions
 from leftmod.settings import SAMPLING_STEPS
 from leftmod.utils.extras import optional
+from leftmod.utils.seeding import diffusers_noise
 
 # These schedulers add noise as they go, so a latent would not decide its image.
 _NOISY = re.compile("DDPM|Ancestral|SDE|LCM|TCD|SASolver", re.IGNORECASE)
@@ -39,9 +40,7 @@ class Diffusion(nn.Module):
         self.resolution = zoom * height if height == width else (zoom * height, zoom * width)
 
     def seeded_latents(self, seeds: Iterable[int]) -> Tensor:
-        """Return the noise that diffusers draws from `torch.Generator().manual_seed(seed)`."""
-        generators = (torch.Generator().manual_seed(seed) for seed in seeds)
-        return torch.stack([torch.randn(self.z_dim, generator=each) for each in generators])
+        return diffusers_noise(seeds, self.z_dim)
 
     def forward(
         self,

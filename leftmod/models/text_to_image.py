@@ -14,6 +14,7 @@ from leftmod.adapters import adapted_tensors
 from leftmod.settings import SAMPLING_STEPS
 from leftmod.utils.devices import computing_in
 from leftmod.utils.extras import optional
+from leftmod.utils.seeding import diffusers_noise
 
 
 class Family(NamedTuple):
@@ -112,8 +113,7 @@ class TextToImage(nn.Module):
             return 2 * pipeline(num_inference_steps=steps, output_type="pt", **options).images - 1
 
     def seeded_latents(self, seeds: Iterable[int]) -> Tensor:
-        generators = (torch.Generator().manual_seed(seed) for seed in seeds)
-        return torch.stack([torch.randn(self.z_dim, generator=each) for each in generators])
+        return diffusers_noise(seeds, self.z_dim)
 
     def computing(self) -> AbstractContextManager[Any]:
         """A denoiser that is kept in half precision must also compute in it."""

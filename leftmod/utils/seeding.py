@@ -1,6 +1,6 @@
 """The data order and the random numbers, as functions of the step, so a run resumes exactly."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain, count, islice
 
@@ -49,3 +49,9 @@ def may_draw(*models: nn.Module) -> bool:
     """Tell whether models have code that may draw from torch's own generators."""
     kinds = {kind for model in models for each in model.modules() for kind in type(each).__mro__}
     return not all(kind.__module__.startswith(_QUIET) for kind in kinds)
+
+
+def diffusers_noise(seeds: Iterable[int], size: int) -> torch.Tensor:
+    """Return [n, size]: what diffusers draws from `torch.Generator().manual_seed(seed)`."""
+    generators = (torch.Generator().manual_seed(seed) for seed in seeds)
+    return torch.stack([torch.randn(size, generator=each) for each in generators])
