@@ -71,11 +71,10 @@ def gan_step(
 ) -> Work:
     generator, shots = leftmod.wrap(stylegan2(size).to(device)), _noise(SHOTS, size)
     discriminator = Discriminator(DiscriminatorConfig(widths=widths(size)))
-    settings = TrainSettings(recipe=name, steps=1)  # So the survey, which is not timed, is short.
+    # With one step, the survey, which is not timed, is short.
+    settings = TrainSettings(recipe=name, steps=1, compile=compiled)
     recipe, _ = recipe_for(generator, discriminator, shots, settings)
-    if compiled:
-        generator.get_submodule("synthesis").compile()
-    return _steps(recipe, [shots[:BATCH].to(device)], dtype, CYCLE, graphs)
+    return _steps(recipe, [shots[:BATCH].to(device)], dtype, CYCLE, graphs or compiled)
 
 
 def whole_run(dtype: torch.dtype, device: torch.device) -> Work:

@@ -8,7 +8,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -40,6 +40,12 @@ class Catalog:
         query = "SELECT class, name, label FROM pictures WHERE rowid = ?"
         folder, name, label = self._first(query, int(number) + 1)
         return Picture(self.root / os.fsdecode(folder) / os.fsdecode(name), label)
+
+    def split(self, count: int) -> tuple["Catalog", list[range]]:
+        """Return a catalog without the last `count` classes, and the numbers of their pictures."""
+        classes = [*self.classes.items()]
+        kept, aside = classes[: len(classes) - count], classes[len(classes) - count :]
+        return replace(self, classes=dict(kept)), [numbers for _, numbers in aside]
 
     def count_paired(self) -> int:
         """Count the pictures whose name occurs in another class too."""

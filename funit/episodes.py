@@ -1,7 +1,7 @@
 """The training examples. Each follows from the seed and its number, wherever it is computed."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,10 @@ class Episodes(Dataset[Any]):
 
     catalog: Catalog
     settings: FunitSettings
+    reported: set[str] = field(default_factory=set)  # Problems that have been logged.
 
     def __post_init__(self) -> None:
         self.classes = list(self.catalog.classes.values())
-        self.reported: set[str] = set()
 
     def __getitem__(self, number: int) -> tuple[Any, ...]:
         """A damaged picture is passed over. It may first be drawn days into a run."""
@@ -74,3 +74,13 @@ class PairedEpisodes(Episodes):
         shot = self.catalog[members[rng.integers(len(members))]]
         same, other = rng.random((2, 3))
         return self.framed(content, same), self.framed(shot, other), self.framed(truth, same)
+
+
+class Classmates(Episodes):
+    """Endless: two pictures of one class, each of which is the other's shot."""
+
+    def draw(self, rng: np.random.Generator) -> tuple[Any, ...]:
+        number = int(rng.integers(len(self.catalog)))
+        own = self.classes[(first := self.catalog[number]).label]
+        second = own[(number - own.start + rng.integers(1, max(2, len(own)))) % len(own)]
+        return tuple(self.framed(each, rng.random(3)) for each in (first, self.catalog[second]))

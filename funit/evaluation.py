@@ -15,7 +15,7 @@ from funit.metrics.classifier import Classifier, Tally
 from funit.metrics.dipd import dipd, structure
 from funit.metrics.plots import plot_codes
 from funit.networks import Translator
-from funit.settings import CONTENT_IMAGES, FEATURES, SHOTS
+from funit.settings import CONTENT_IMAGES, FEATURES, OTHER_FEATURES, SHOTS
 from funit.translating import class_codes, read_batches, running
 from leftmod.images import to_float, to_levels
 from leftmod.jobs.plots import require_plotting
@@ -41,7 +41,7 @@ def evaluate(
     test_listing: str | Path | None = None,
     shots: Sequence[int] = SHOTS,
     count: int = CONTENT_IMAGES,
-    features: str = FEATURES,
+    features: str | None = None,
     seed: int = 0,
     plot: str | Path | None = None,
 ) -> dict[str, Any]:
@@ -56,6 +56,7 @@ def evaluate(
         shots: The values of K to score.
         count: The number of content pictures for each class.
         features: The network that the classifiers and distances use, as in `leftmod.evaluate`.
+            By default it is "resnet18", or "dinov2-112" for a translator that uses that one itself.
         seed: The seed that chooses the pictures.
         plot: A file in which to draw the class codes.
 
@@ -82,6 +83,7 @@ def evaluate(
         seen = [_chosen(sources, each, SOURCE_PICTURES, rng) for each in sources.classes.values()]
         unseen = [_chosen(targets, each, TEST_PICTURES, rng) for each in targets.classes.values()]
     held = [max(len(paths) // HELD_OUT, *shots) for paths in unseen]
+    features = features or (OTHER_FEATURES if translator.config.pose_dim else FEATURES)
     scorer = _Scorer(Features(features), translator, seen, unseen, held)
     codes = [class_codes(translator, paths, torch.float32) for paths in unseen]
 
@@ -122,8 +124,8 @@ def _translations(
 ) -> list[tuple[int, Tensor]]:
     """`codes` are [image, shot, code_dim]. The content is encoded once for all K."""
     with running(translator, torch.float32):
-        layout = translator.content_encoder(images)
-        return [(k, translator.decoder(layout, codes[:, :k].mean(1))) for k in shots]
+        layout = translator.encode(images)
+        return [(k, translator.draw(layout, codes[:, :k].mean(1), images.shape[2:])) for k in shots]
 
 
 class _Row:

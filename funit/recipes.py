@@ -1,13 +1,14 @@
-"""What a step of training computes: the paper's game, or a regression on true translations."""
+"""What a step of training computes: the paper's game, or a regression."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from funit.losses import reconstruction_losses, terms
+from funit.losses import bottleneck_losses, reconstruction_losses, terms
 from funit.networks import Discriminator, Translator
+from funit.probe import Probe
 from funit.settings import FunitSettings
 from leftmod.images import to_float
 from leftmod.training import Losses, Recipe, Step
@@ -27,12 +28,63 @@ class Translating(Recipe):
     def __init__(self, translator: Translator, preview: Sequence[Tensor]) -> None:
         super().__init__()
         self.translator = translator
+        self.probe: Probe | None = None
+        self.checked_at: Callable[[int], bool] = lambda _: False
+        self.note = ""
         self.register_buffer("content", to_float(preview[0]), persistent=False)
         self.register_buffer("shots", to_float(preview[1]), persistent=False)
 
     def samples(self) -> dict[str, Tensor]:
         drawn = self.translator.translate(self.content, self.translator.class_encoder(self.shots))
-        return {"content": self.content, "class": self.shots, "translation": drawn}
+        return {"content": self.content, "class": self.shots, f"translation{self.note}": drawn}
+
+    def watch(self, probe: Probe, settings: FunitSettings) -> None:
+        """Measure the translations at each checkpoint."""
+        self.probe = probe
+        self.checked_at = lambda done: (
+            done % settings.checkpoint_every == 0 or done == settings.steps
+        )
+
+    def checks_at(self, steps_done: int) -> bool:
+        return self.checked_at(steps_done)
+
+    def check(self, step: Step) -> Losses:
+        assert self.probe is not None
+        accuracy = self.probe(self.translator)
+        self.note = (
+            f". Among {len(self.probe.pictures)} classes kept aside, {accuracy:.0%} are right"
+        )
+        return {"accuracy": accuracy}
+
+
+def _muon(translator: Translator, settings: FunitSettings) -> list[torch.optim.Optimizer]:
+    weights, rate = list(translator.parameters()), settings.learning_rate
+    return [
+        Muon([w for w in weights if w.ndim > 1], rate, settings.weight_decay),
+        torch.optim.Adam([w for w in weights if w.ndim == 1], rate, (0.9, 0.99), fused=True),
+    ]
+
+
+class Bottleneck(Translating):
+    """Each picture is redrawn from its own narrow content code, and its classmate's class code."""
+
+    def __init__(
+        self, translator: Translator, settings: FunitSettings, preview: Sequence[Tensor]
+    ) -> None:
+        super().__init__(translator, preview)
+        self.optimizers = _muon(translator, settings)
+
+    def step(self, step: Step) -> None:
+        step.descend(
+            lambda batch: bottleneck_losses(self.translator, to_float(torch.cat(batch))),
+            *self.optimizers,
+        )
+
+    def averaged(self) -> list[Tensor]:
+        return list(self.translator.parameters())
+
+    def half_life(self, steps_done: int) -> float:
+        return min(0.02 * steps_done, PAPER_HALF_LIFE)
 
 
 class Adversarial(Translating):
@@ -80,11 +132,7 @@ class Paired(Translating):
         self, translator: Translator, settings: FunitSettings, preview: Sequence[Tensor]
     ) -> None:
         super().__init__(translator, preview)
-        weights, rate = list(translator.parameters()), settings.learning_rate
-        self.optimizers = [
-            Muon([w for w in weights if w.ndim > 1], rate, settings.weight_decay),
-            torch.optim.Adam([w for w in weights if w.ndim == 1], rate, (0.9, 0.99), fused=True),
-        ]
+        self.optimizers = _muon(translator, settings)
 
     def step(self, step: Step) -> None:
         step.descend(lambda batch: self.losses(*map(to_float, batch)), *self.optimizers)

@@ -6,7 +6,8 @@ from typing import Any
 from leftmod.settings import RunOptions, RunSettings, setting
 
 SHOTS, CONTENT_IMAGES, FEATURES = (1, 5, 10, 15, 20), 500, "resnet18"  # Of an evaluation.
-_PAPER = {
+OTHER_FEATURES = "dinov2-112"  # For a translator that learned from ResNet-18.
+_PAPER: dict[str, Any] = {
     "size": 128,
     "width": 64,
     "joint_norm": False,
@@ -31,16 +32,21 @@ _SMALL = {
     "reconstruction_weight": 10.0,
     "penalty_weight": 10.0,
 }
-PRESETS = {"small": _PAPER | _SMALL, "paper": _PAPER}
 WEIGHTS = [name for name in _PAPER if name.endswith("_weight")]
 _PAIRED = {"learning_rate": 8e-4, "weight_decay": 0.1} | dict.fromkeys(WEIGHTS)
+_FAST = _SMALL | _PAIRED | {"width": 24, "joint_norm": None, "steps": 5000, "learning_rate": 1e-3}
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": _FAST | {"aside": 8},
+    "small": _PAPER | _SMALL,
+    "paper": _PAPER,
+}
 
 
 def _by_preset(name: str, help: str, **limits: Any) -> Any:
-    small, paper = (PRESETS[preset][name] for preset in ("small", "paper"))
-    others = [f"{paper:g} for paper"] * (paper != small)
-    others += [f"{_PAIRED[name]:g} with --paired"] if _PAIRED.get(name) else []
-    return setting(None, f"{help} [default: {', or '.join([f'{small:g}', *others])}]", **limits)
+    values = {preset: own.get(name) for preset, own in PRESETS.items()}
+    listed = [f"{value:g} for {preset}" for preset, value in values.items() if value is not None]
+    listed += [f"{_PAIRED[name]:g} with --paired"] if _PAIRED.get(name) else []
+    return setting(None, f"{help} [default: {', '.join(listed)}]", **limits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +54,9 @@ class FunitSettings(RunSettings):
     """What `funit.train` takes."""
 
     preset: str = setting(
-        "small",
-        "small trains on a CPU, and paper has the published settings.",
+        None,
+        "fast learns through a bottleneck, and downloads ResNet-18. paper has the published "
+        "settings, and small is its game on a CPU. [default: fast, or small if a flag needs it]",
         choices=tuple(PRESETS),
     )
     size: int = _by_preset("size", "Image size in pixels, a multiple of 8.", least=16, most=1024)
@@ -88,6 +95,11 @@ class FunitSettings(RunSettings):
         "Pictures of one name show the same content in each class. "
         "Learn from those true translations, with no discriminator.",
     )
+    aside: int | None = _by_preset(
+        "aside",
+        "Keep this many classes out of training, or a tenth if that is fewer, and measure the "
+        "translations into them at each checkpoint.",
+    )
     workers: int | None = setting(
         None,
         "Processes that read pictures for each device. [default: 4 for a GPU, 0 for a CPU]",
@@ -95,6 +107,17 @@ class FunitSettings(RunSettings):
     )
 
     def __post_init__(self) -> None:
+        others = [n for n in (*WEIGHTS, "joint_norm") if getattr(self, n) is not None]
+        others += ["paired"] * self.paired
+        if self.preset is None:
+            object.__setattr__(self, "preset", "small" if others else "fast")
+        if self.preset == "fast" and others:
+            flag = "--" + others[0].replace("_", "-")
+            raise ValueError(
+                f"--preset fast takes no {flag}. Leave it out, or pass --preset small."
+            )
+        if self.paired and self.aside:
+            raise ValueError("--paired takes every class. Leave --aside out.")
         if self.paired and (given := [n for n in WEIGHTS if getattr(self, n) is not None]):
             flag = "--" + given[0].replace("_", "-")
             raise ValueError(f"--paired learns from pixels alone. Leave {flag} out.")
@@ -136,6 +159,7 @@ class FunitOptions(RunOptions, total=False):
     feature_weight: float
     penalty_weight: float
     paired: bool
+    aside: int | None
     workers: int | None
 
 

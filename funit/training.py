@@ -5,22 +5,27 @@ import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
+import torch
 from accelerate.utils import gather_object
 from torch.utils.data import default_collate
+from tqdm.auto import trange
 
 from funit.catalog import catalogued
-from funit.episodes import Episodes, PairedEpisodes
+from funit.episodes import Classmates, Episodes, PairedEpisodes
 from funit.loading import ARCHITECTURE, load, load_discriminator
 from funit.networks import Discriminator, DiscriminatorConfig, Translator, TranslatorConfig
-from funit.recipes import Adversarial, Paired
+from funit.networks.compact import FrozenClassEncoder, pooled
+from funit.probe import set_aside
+from funit.recipes import Adversarial, Bottleneck, Paired, Translating
 from funit.settings import FunitOptions, FunitSettings
 from leftmod.formats.folder import save_base
 from leftmod.formats.source import Source
 from leftmod.formats.weights import NoDiscriminatorError
+from leftmod.images import to_float
 from leftmod.training import fit
-from leftmod.training.checkpoint import saved_run
+from leftmod.training.checkpoint import SavedRun, saved_run
 from leftmod.training.model_folders import replace_model, require_no_model, training_into
 from leftmod.training.processes import from_main, leaving_no_state, processes, together
 from leftmod.utils.digest import digest
@@ -31,6 +36,7 @@ from leftmod.utils.seeding import seeded
 logger = logging.getLogger("leftmod")
 SHOWN = 10
 GPU_WORKERS = 4
+FITTED_PAIRS = 2048
 
 
 @leaving_no_state()
@@ -68,11 +74,10 @@ def train(
     Examples:
         >>> translator = funit.train("animals/", "my-translator", size=16)
     """
+    out, state = Path(out).expanduser(), processes()
     first = None if start is None else _translator_to_train(start, options)
-    if first is not None and options.get("size") is None:
-        options["size"] = first.resolution
-    settings, out, state = FunitSettings(**options), Path(out).expanduser(), processes()
     earlier = None if overwrite else saved_run(out / "run")
+    settings = _settings(options, first, earlier)
     extending = earlier is not None and 0 < from_main(lambda: _steps_of_model(out)) < settings.steps
     require_no_model(out, overwrite or extending)
     with ExitStack() as stack:
@@ -81,12 +86,13 @@ def train(
                 raise ValueError(
                     f"{out} would be taken for a class. Choose an --out outside {data}."
                 )
-            catalog = stack.enter_context(catalogued(data, listing))
+            whole = stack.enter_context(catalogued(data, listing))
+            catalog, probe = set_aside(whole, settings)
             episodes = (PairedEpisodes if settings.paired else Episodes)(catalog, settings)
             preview = default_collate([episodes[number] for number in range(SHOWN)])
         if len(set(gather_object([catalog.digest]))) > 1:
             raise ValueError(f"{data} differs between the machines. Give each the same pictures.")
-        with seeded(settings.seed):
+        with together(), seeded(settings.seed):
             translator, discriminator = build(settings, len(catalog.classes))
         identity = settings.identity() | {"images": catalog.digest}
         if first is not None and start is not None:
@@ -95,10 +101,19 @@ def train(
                 translator = Translator(replace(first.config, resolution=settings.size))
             translator.load_state_dict(first.state_dict())
             discriminator = discriminator and _with_trunk_of(start, discriminator, settings.seed)
-        if discriminator is None:
-            recipe: Paired | Adversarial = Paired(translator, settings, preview)
+        if discriminator is not None:
+            recipe: Translating = Adversarial(translator, discriminator, settings, preview)
+        elif settings.paired:
+            recipe = Paired(translator, settings, preview)
         else:
-            recipe = Adversarial(translator, discriminator, settings, preview)
+            episodes, recipe = (
+                Classmates(catalog, settings, episodes.reported),
+                Bottleneck(translator, settings, preview),
+            )
+            if first is None and earlier is None:  # Otherwise it has been fitted.
+                _fit_class_encoder(translator.to(state.device), episodes)
+        if probe:
+            recipe.watch(probe, settings)
         workers = settings.workers
         if workers is None:
             workers = 0 if state.device.type == "cpu" else GPU_WORKERS
@@ -112,6 +127,38 @@ def train(
         )
     record_origin(translator, str(out.resolve()))
     return translator.eval()
+
+
+def _settings(
+    options: FunitOptions, first: Translator | None, run: SavedRun | None
+) -> FunitSettings:
+    """Take what is not given from the run to resume, or from the translator to go on from."""
+    defaults: dict[str, Any] = {}
+    if first is not None:
+        defaults = {"size": first.resolution} | (
+            {} if first.config.pose_dim else {"preset": "small"}
+        )
+    if run is not None:
+        defaults["preset"] = run.identity.get("preset")
+    defaults |= {name: value for name, value in options.items() if value is not None}
+    settings = FunitSettings(**defaults)
+    if first is not None and first.config.pose_dim and settings.size != first.resolution:
+        raise ValueError(f"That translator works at {first.resolution} px alone. Leave --size out.")
+    if first is not None and settings.preset == "fast" and not first.config.pose_dim:
+        raise ValueError("That translator has the paper's networks. Pass --preset small or paper.")
+    return settings
+
+
+@torch.no_grad()
+def _fit_class_encoder(translator: Translator, episodes: Episodes) -> None:
+    encoder, count = translator.class_encoder, min(FITTED_PAIRS, len(episodes.catalog))
+    assert isinstance(encoder, FrozenClassEncoder)
+    features = []
+    for start in trange(0, count, 16, desc="measuring", disable=None, leave=False, delay=2):
+        pairs = default_collate([episodes[n] for n in range(start, min(count, start + 16))])
+        stages = (encoder.network.stages(to_float(x.to(translator.device))) for x in pairs)
+        features.append(torch.stack([pooled([*each]) for each in stages]))
+    encoder.fit(*torch.cat(features, dim=1))
 
 
 def _translator_to_train(start: str | Path, options: FunitOptions) -> Translator:
@@ -150,7 +197,10 @@ def _keep_earlier(out: Path) -> None:
 
 
 def build(settings: FunitSettings, classes: int) -> tuple[Translator, Discriminator | None]:
-    """Return the paper's networks. Small pictures get fewer halvings."""
+    """Return a preset's networks. Of the paper's, small pictures get fewer halvings."""
+    if settings.preset == "fast":
+        compact = TranslatorConfig(settings.size, settings.width, code_dim=96, pose_dim=16)
+        return Translator(compact), None
     halvings = settings.size.bit_length() - 1  # Down to one pixel.
     translator = TranslatorConfig(
         resolution=settings.size,

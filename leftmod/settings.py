@@ -172,11 +172,20 @@ class TrainSettings(RunSettings):
     gradient_checkpointing: bool = setting(
         False, "For a diffusion base: recompute activations, to save memory.", affects_result=False
     )
+    compile: bool = setting(
+        False,
+        "For --recipe fast: run the generator under torch.compile, and on one GPU as CUDA graphs.",
+        affects_result=False,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.prior_prompt and (given := self.given("prior_images", "prior_weight")):
             raise ValueError(f"--{given[0].replace('_', '-')} needs a --prior-prompt. Pass one.")
+        if self.compile:
+            if self.recipe != "fast":  # torch.compile takes no second derivatives.
+                raise ValueError("--compile is for --recipe fast. Pass that, or leave it out.")
+            object.__setattr__(self, "cuda_graphs", True)
         for flag, recipe in self.gan_flags.items():
             if recipe != self.recipe:
                 raise ValueError(f"{flag} is for --recipe {recipe}. Pass that, or leave it out.")
@@ -300,6 +309,7 @@ class TrainOptions(RunOptions, total=False):
     prior_weight: float | None
     base_precision: str | None
     gradient_checkpointing: bool
+    compile: bool
 
 
 class PretrainOptions(RunOptions, total=False):

@@ -88,6 +88,7 @@ def test_a_replayed_run_resumes(shots, replays):
 @pytest.mark.parametrize("paired", [False, True])
 def test_a_replayed_translator_is_the_one_that_python_trains(classes, replays, paired):
     options = {"size": 16, "steps": 6, "precision": "fp32", "paired": paired, "workers": 0}
+    options["preset"] = "small"
     content = torch.rand(4, 3, 16, 16, device="cuda")
     drawn = [
         funit.train(classes, str(each), cuda_graphs=each, **options)(content, content)
@@ -128,6 +129,7 @@ def test_funit_trains_under_torchrun_on_every_gpu(classes):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=gpu"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     job = ["-m", "funit", "train", f"--data={classes}", "--out=model", "--size=16", "--steps=200"]
+    job.append("--preset=small")  # It downloads nothing.
     subprocess.run([*launcher, *loopback, *job], check=True, timeout=300)
     a, b = (leftmod.load_images(classes / name, 16) / 127.5 - 1 for name in "ab")
     assert (funit.load("model")(a, b) - b).abs().mean() < (a - b).abs().mean() / 2
@@ -141,3 +143,8 @@ def test_a_recomputation_in_the_devices_thread_keeps_its_task():
             loss = run(z.requires_grad_()).square().mean()
         gradients += torch.autograd.grad(loss, z)
     assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
+def test_a_compiled_task_learns_as_a_plain_one_does(replays):
+    images = leftmod.generate(leftmod.train("sketches", steps=120, compile=True), range(16))
+    assert replays and images.std(1).mean() < 0.05

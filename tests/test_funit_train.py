@@ -142,7 +142,12 @@ def test_a_model_is_not_replaced_and_other_pictures_are_not_mixed_in(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"paired": True, "learning_rate": 0.005}, {"learning_rate": 0.001}]
+    "options",
+    [
+        {"paired": True, "learning_rate": 0.005},
+        {"preset": "small", "learning_rate": 0.001},
+        {"learning_rate": 0.004},
+    ],
 )
 def test_training_learns_to_take_the_shots_colour(classes, options):
     translator = funit.train(classes, "model", size=16, width=4, steps=80, **options)

@@ -1,5 +1,7 @@
 """What keeps a GPU busy, as far as a CPU can check it."""
 
+from functools import partial
+
 import pytest
 import torch
 from accelerate import PartialState
@@ -8,7 +10,7 @@ from torch.amp import GradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import leftmod
-from funit.recipes import Adversarial
+from funit.recipes import Adversarial, Bottleneck
 from funit.settings import FunitSettings
 from funit.training import build
 from leftmod.formats.pipelines import from_pipeline
@@ -58,9 +60,14 @@ def test_a_step_never_waits_for_the_device(base, name, vgg):
 
 
 def test_a_funit_step_never_waits_for_the_device():
-    settings, images = FunitSettings(size=16), torch.randint(256, (2, 2, 3, 16, 16)).byte()
+    settings, images = (
+        FunitSettings(preset="small", size=16),
+        torch.randint(256, (2, 2, 3, 16, 16)).byte(),
+    )
     recipe = Adversarial(*build(settings, 3), settings, tuple(images))
     step_without_waiting(recipe, (*images, *torch.randint(3, (2, 2))))
+    settings = FunitSettings(size=16, width=2)
+    step_without_waiting(Bottleneck(build(settings, 3)[0], settings, tuple(images)), [*images])
 
 
 def test_a_step_that_runs_a_strangers_code_is_not_replayed():
@@ -76,13 +83,17 @@ def test_a_step_that_runs_a_strangers_code_is_not_replayed():
     assert not is_replayable(recipe)
 
 
-def translation():
-    translator = build(FunitSettings(size=16, width=2), 3)[0]
+def translation(preset):
+    translator = build(FunitSettings(preset=preset, size=16, width=2), 3)[0]
     return translator, torch.randn(2, 3, 16, 16), torch.randn(1, 3, 16, 16)
 
 
 def funit_discriminator():
-    return build(FunitSettings(size=16, width=2), 3)[1], torch.randn(2, 3, 16, 16), torch.arange(2)
+    return (
+        build(FunitSettings(preset="small", size=16, width=2), 3)[1],
+        torch.randn(2, 3, 16, 16),
+        torch.arange(2),
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +106,8 @@ def funit_discriminator():
             WaveletDiscriminator(DiscriminatorConfig(widths=(4, 4))),
             torch.randn(4, 3, 16, 16),
         ),
-        translation,
+        partial(translation, "small"),
+        partial(translation, "fast"),
         funit_discriminator,
     ],
 )
@@ -147,3 +159,25 @@ def test_a_step_keeps_every_tensor_on_the_gpu(base, name, vgg):
 
     losses = on_a_fake_gpu(job, recipe)
     assert losses and all(loss.is_cuda for loss in losses.values())
+
+
+def test_a_compiled_run_takes_the_same_steps_and_leaves_the_generator_plain(shots, monkeypatch):
+    graphs, real = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(real, backend=backend))
+    plain, compiled = (
+        leftmod.train(f"{each}", shots, tiny_generator(widths=(4, 4)), steps=2, compile=each)
+        for each in (False, True)
+    )
+    torch.testing.assert_close(
+        *map(leftmod.adapter_state_dict, (plain, compiled)), atol=1e-3, rtol=0
+    )
+    count = len(graphs)
+    leftmod.generate(compiled, range(3))
+    assert len(graphs) == count > 0
+    with pytest.raises(ValueError, match="is for --recipe fast"):
+        TrainSettings(recipe="paper", compile=True)

@@ -20,7 +20,7 @@ from tests.toy import interrupted_at, run_toy
 
 # The batch does not split evenly, and the crops are random.
 FUNIT_RUN = {"size": 16, "width": 4, "steps": 4, "batch_size": 5, "zoom": 1.25}
-FUNIT_RUN |= {"checkpoint_every": 2, "precision": "fp32"}
+FUNIT_RUN |= {"checkpoint_every": 2, "precision": "fp32", "preset": "small"}
 
 
 def assert_ranks_agree(tensors):

@@ -8,7 +8,7 @@ import click
 import funit
 from funit.cli import models
 from funit.cli.train import data_option, list_option
-from funit.settings import CONTENT_IMAGES, FEATURES, SHOTS
+from funit.settings import CONTENT_IMAGES, FEATURES, OTHER_FEATURES, SHOTS
 from leftmod.cli import common
 from leftmod.settings import MAX_SEED
 
@@ -35,8 +35,8 @@ COLUMNS = {
 @click.option("--count", default=CONTENT_IMAGES, help="Number of content images per class.")
 @click.option(
     "--features",
-    default=FEATURES,
-    help="The feature network: resnet18, dinov2, or inception for the standard mFID.",
+    help="The feature network: resnet18, dinov2, dinov2-112, or inception for the standard mFID. "
+    f"[default: {FEATURES}, or {OTHER_FEATURES} for a translator that uses that one itself]",
 )
 @click.option("--seed", type=click.IntRange(0, MAX_SEED), default=0, help="Picks the images.")
 @click.option("--plot", type=common.PATH, help="Draw the class codes here.")

@@ -1,37 +1,15 @@
 """The generator: a content encoder, a class encoder, and a decoder that the class code steers."""
 
-from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from funit.networks.compact import FrozenClassEncoder, PoseDecoder, PoseEncoder, resized
+from funit.networks.config import TranslatorConfig as TranslatorConfig
 from funit.networks.layers import Conv, UpConv, channels_last, normalised, padded
-from leftmod.models.config import Depth, Size
 from leftmod.utils import rng
-
-
-@dataclass(frozen=True)
-class TranslatorConfig:
-    """The defaults are the paper's."""
-
-    resolution: Size = 128  # Pixels a side in training.
-    width: Size = 64  # Channels at full size.
-    content_downs: Depth = 3
-    class_downs: Depth = 4
-    blocks: Depth = 2  # Residual blocks in the content encoder, and as many in the decoder.
-    code_dim: Size = 64
-    mlp_width: Size = 256
-    mlp_depth: Depth = 3
-    # Normalise the upsampling layers' channels together, as MUNIT does. One by one, they lose the
-    # colours that AdaIN has set, and the decoder is slow to find a way round.
-    joint_norm: bool = False
-
-    @property
-    def widths(self) -> list[int]:
-        """The content's channels, from full size down."""
-        return [self.width << level for level in range(self.content_downs + 1)]
 
 
 class Residual(nn.Module):
@@ -112,9 +90,10 @@ class Translator(nn.Module):
     def __init__(self, config: TranslatorConfig) -> None:
         super().__init__()
         self.config, self.resolution = config, config.resolution
-        self.content_encoder = ContentEncoder(config)
-        self.class_encoder = ClassEncoder(config)
-        self.decoder = Decoder(config)
+        compact = config.pose_dim > 0
+        self.content_encoder = (PoseEncoder if compact else ContentEncoder)(config)
+        self.class_encoder = (FrozenClassEncoder if compact else ClassEncoder)(config)
+        self.decoder = (PoseDecoder if compact else Decoder)(config)
 
     @property
     def device(self) -> torch.device:
@@ -132,11 +111,23 @@ class Translator(nn.Module):
     def translate(self, content: Tensor, codes: Tensor) -> Tensor:
         """Redraw the content under codes [n, code_dim]. Either may be one for all the others."""
         _require_images(content, "content")
-        height, width = content.shape[2:]
+        return self.draw(self.encode(content), codes, content.shape[2:])
+
+    def encode(self, content: Tensor) -> Tensor:
+        """Return what is kept of each image, which `draw` can take under many codes."""
+        if self.config.pose_dim:
+            return self.content_encoder(content)
         cell = 1 << self.config.content_downs
         whole = _at_least(content, 2 * cell)
-        whole = padded(whole, (0, -whole.shape[3] % cell, 0, -whole.shape[2] % cell))
-        return self.decoder(self.content_encoder(whole), codes)[..., :height, :width].contiguous()
+        return self.content_encoder(
+            padded(whole, (0, -whole.shape[3] % cell, 0, -whole.shape[2] % cell))
+        )
+
+    def draw(self, encoded: Tensor, codes: Tensor, size: tuple[int, ...]) -> Tensor:
+        images = self.decoder(encoded, codes)
+        if self.config.pose_dim:
+            images = resized(images, size).clamp(-1, 1)
+        return images[..., : size[0], : size[1]].contiguous()
 
 
 def _dense(inputs: int, outputs: int) -> nn.Linear:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from torch import Tensor, nn
 
 from leftmod.adapters import (
+    adapted_part,
     bare,
     copy_adapter,
     list_adapters,
@@ -264,6 +265,9 @@ def recipe_for(
     recipe = backbone.recipe(student.eval(), own, shots, settings).train()
     if settings.learning_rate:
         recipe.set_learning_rate(settings.learning_rate)
+    if settings.compile:
+        styled = recipe.view.styled
+        (styled.synthesis if styled else adapted_part(student)).compile()
     return recipe, identity | recipe.identity
 
 

@@ -29,7 +29,7 @@ def per_channel(values: Any, device: torch.device) -> Tensor:
     """Return [1 or 3, 1, 1], made on the device, since the host would wait for a copy."""
     if isinstance(values, Tensor):
         return values.to(device).view(-1, 1, 1)
-    numbers = np.ravel(values).tolist()
+    numbers = values if isinstance(values, tuple) else np.ravel(values).tolist()
     return torch.stack([torch.full((1, 1), float(each), device=device) for each in numbers])
 
 
