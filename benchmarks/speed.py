@@ -145,7 +145,7 @@ def main(names: tuple[str, ...], module: str | None, scored: int) -> None:
     if "scoring" not in table:
         click.echo('\nScoring was not timed: pip install "leftmod[fid]"')
     if torch.bfloat16 not in dtypes:
-        click.echo("\nbfloat16 was not timed: this device would emulate it.")
+        click.echo("\nbfloat16 was not timed: this device is faster in float32.")
     sys.exit(failed)
 
 

@@ -59,7 +59,7 @@ class RunSettings:
     )
     precision: str = setting(
         "auto",
-        "auto is bf16 where the device has it, and fp32 elsewhere.",
+        "auto is bf16 where that is faster, and fp32 elsewhere.",
         choices=("auto", "fp32", "bf16", "fp16"),
     )
     cuda_graphs: bool = setting(

@@ -22,6 +22,7 @@ from leftmod.settings import DEFAULT_STEPS, TrainSettings
 from leftmod.training import Step
 from leftmod.training.average import MovingAverage
 from leftmod.training.stepper import is_replayable
+from leftmod.utils.devices import fastest_dtype
 from tests.helpers import tiny_discriminator, tiny_generator, tiny_pipeline, tiny_swin
 
 
@@ -181,3 +182,18 @@ def test_a_compiled_run_takes_the_same_steps_and_leaves_the_generator_plain(shot
     assert len(graphs) == count > 0
     with pytest.raises(ValueError, match="is for --recipe fast"):
         TrainSettings(recipe="paper", compile=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("Intel Xeon", ["avx512_bf16"], torch.float32),
+        ("Intel Xeon", ["avx512_bf16", "amx_bf16"], torch.bfloat16),
+        ("AMD EPYC", ["avx512_bf16"], torch.bfloat16),
+        ("AMD EPYC", [], torch.float32),
+    ],
+)
+def test_a_processor_gets_the_precision_that_it_is_faster_in(name, flags, expected, monkeypatch):
+    found = {"cpu_name": name} | dict.fromkeys(flags, True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
+    assert fastest_dtype(torch.device("cpu")) == expected

@@ -49,7 +49,7 @@ _precision_option = click.option(
     type=click.Choice(["auto", *_DTYPES]),
     default="auto",
     callback=_dtype,
-    help="What the generator computes in. auto is bf16 where the device has it, and else fp32.",
+    help="What the generator computes in. auto is bf16 where that is faster, and else fp32.",
 )
 
 

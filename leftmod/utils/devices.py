@@ -4,11 +4,13 @@ import torch
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
-    """Return bfloat16 where the hardware has it, and float32 where it would be emulated."""
+    """Return bfloat16 where the hardware is faster in it, and float32 elsewhere."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     elif device.type == "cpu":
-        native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+        # Without AMX, Intel's bfloat16 instructions give about half the speed of float32.
+        has = torch.cpu.get_capabilities()
+        native = has.get("amx_bf16" if "Intel" in has.get("cpu_name", "") else "avx512_bf16", False)
     else:
         native = False
     return torch.bfloat16 if native else torch.float32
