@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from funit.losses import bottleneck_losses, reconstruction_losses, terms
+from funit.losses import reconstruction_losses, terms
 from funit.networks import Discriminator, Translator
 from funit.probe import Probe
 from funit.settings import FunitSettings
@@ -21,7 +21,7 @@ PAPER_HALF_LIFE = math.log(0.5) / math.log(0.999)  # In steps, of an update weig
 class Translating(Recipe):
     """`preview` is a batch, whose content and shots are shown at each checkpoint."""
 
-    periods = ()
+    periods: tuple[int, ...] | None = ()
     content: Tensor
     shots: Tensor
 
@@ -57,34 +57,12 @@ class Translating(Recipe):
         return {"accuracy": accuracy}
 
 
-def _muon(translator: Translator, settings: FunitSettings) -> list[torch.optim.Optimizer]:
+def muon_and_adam(translator: Translator, settings: FunitSettings) -> list[torch.optim.Optimizer]:
     weights, rate = list(translator.parameters()), settings.learning_rate
     return [
         Muon([w for w in weights if w.ndim > 1], rate, settings.weight_decay),
         torch.optim.Adam([w for w in weights if w.ndim == 1], rate, (0.9, 0.99), fused=True),
     ]
-
-
-class Bottleneck(Translating):
-    """Each picture is redrawn from its own narrow content code, and its classmate's class code."""
-
-    def __init__(
-        self, translator: Translator, settings: FunitSettings, preview: Sequence[Tensor]
-    ) -> None:
-        super().__init__(translator, preview)
-        self.optimizers = _muon(translator, settings)
-
-    def step(self, step: Step) -> None:
-        step.descend(
-            lambda batch: bottleneck_losses(self.translator, to_float(torch.cat(batch))),
-            *self.optimizers,
-        )
-
-    def averaged(self) -> list[Tensor]:
-        return list(self.translator.parameters())
-
-    def half_life(self, steps_done: int) -> float:
-        return min(0.02 * steps_done, PAPER_HALF_LIFE)
 
 
 class Adversarial(Translating):
@@ -132,7 +110,7 @@ class Paired(Translating):
         self, translator: Translator, settings: FunitSettings, preview: Sequence[Tensor]
     ) -> None:
         super().__init__(translator, preview)
-        self.optimizers = _muon(translator, settings)
+        self.optimizers = muon_and_adam(translator, settings)
 
     def step(self, step: Step) -> None:
         step.descend(lambda batch: self.losses(*map(to_float, batch)), *self.optimizers)

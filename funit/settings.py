@@ -34,7 +34,7 @@ _SMALL = {
 }
 WEIGHTS = [name for name in _PAPER if name.endswith("_weight")]
 _PAIRED = {"learning_rate": 8e-4, "weight_decay": 0.1} | dict.fromkeys(WEIGHTS)
-_FAST = _SMALL | _PAIRED | {"width": 24, "joint_norm": None, "steps": 5000, "learning_rate": 1e-3}
+_FAST = _SMALL | _PAIRED | {"width": 24, "joint_norm": None, "steps": 4000, "learning_rate": 1e-3}
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": _FAST | {"aside": 8},
     "small": _PAPER | _SMALL,

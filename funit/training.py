@@ -12,13 +12,14 @@ from accelerate.utils import gather_object
 from torch.utils.data import default_collate
 from tqdm.auto import trange
 
+from funit.bottleneck import Bottleneck
 from funit.catalog import catalogued
 from funit.episodes import Classmates, Episodes, PairedEpisodes
 from funit.loading import ARCHITECTURE, load, load_discriminator
 from funit.networks import Discriminator, DiscriminatorConfig, Translator, TranslatorConfig
 from funit.networks.compact import FrozenClassEncoder, pooled
 from funit.probe import set_aside
-from funit.recipes import Adversarial, Bottleneck, Paired, Translating
+from funit.recipes import Adversarial, Paired, Translating
 from funit.settings import FunitOptions, FunitSettings
 from leftmod.formats.folder import save_base
 from leftmod.formats.source import Source
@@ -106,10 +107,9 @@ def train(
         elif settings.paired:
             recipe = Paired(translator, settings, preview)
         else:
-            episodes, recipe = (
-                Classmates(catalog, settings, episodes.reported),
-                Bottleneck(translator, settings, preview),
-            )
+            episodes = Classmates(catalog, settings, episodes.reported)
+            with seeded(settings.seed, 1):
+                recipe = Bottleneck(translator, settings, preview)
             if first is None and earlier is None:  # Otherwise it has been fitted.
                 _fit_class_encoder(translator.to(state.device), episodes)
         if probe:

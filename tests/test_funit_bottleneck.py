@@ -1,4 +1,4 @@
-"""The default preset, which learns with no true pairs and no discriminator."""
+"""The default preset, which learns with no true pairs."""
 
 from pathlib import Path
 
@@ -22,7 +22,10 @@ RUN = {"size": 16, "width": 2, "batch_size": 2, "precision": "fp32"}
 ROOT = Path(__file__).parents[1]
 
 
-def test_a_run_is_extended_as_if_it_had_not_stopped_and_another_starts_from_it(classes):
+def test_a_run_is_extended_as_if_it_had_not_stopped_and_another_starts_from_it(
+    classes, monkeypatch
+):
+    monkeypatch.setattr("funit.bottleneck.WARM_UP_STEPS", 1)
     whole = funit.train(classes, "whole", steps=3, **RUN)
     funit.train(classes, "out", steps=2, **RUN)
     funit.train(classes, "out", steps=3, **RUN)

@@ -10,7 +10,8 @@ from torch.amp import GradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import leftmod
-from funit.recipes import Adversarial, Bottleneck
+from funit import bottleneck
+from funit.recipes import Adversarial
 from funit.settings import FunitSettings
 from funit.training import build
 from leftmod.formats.pipelines import from_pipeline
@@ -39,14 +40,14 @@ class NoWaiting(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def step_without_waiting(recipe, batch):
+def step_without_waiting(recipe, batch, replayable=True):
     average, scaler = MovingAverage(recipe.averaged()), GradScaler(enabled=False)
     step = Step(0, [(batch, 1.0)], PartialState(cpu=True), torch.float32, scaler)
     with NoWaiting():  # The first step runs every regulariser.
         recipe.step(step)
         average.update(recipe.half_life(1))
     assert step.losses and all(loss.isfinite() for loss in step.losses.values())
-    assert is_replayable(recipe)
+    assert is_replayable(recipe) == replayable
 
 
 @pytest.mark.parametrize("name", ["fast", "paper"])
@@ -67,8 +68,14 @@ def test_a_funit_step_never_waits_for_the_device():
     )
     recipe = Adversarial(*build(settings, 3), settings, tuple(images))
     step_without_waiting(recipe, (*images, *torch.randint(3, (2, 2))))
-    settings = FunitSettings(size=16, width=2)
-    step_without_waiting(Bottleneck(build(settings, 3)[0], settings, tuple(images)), [*images])
+
+
+@pytest.mark.parametrize("warm_up", [0, 1])
+def test_a_bottleneck_step_never_waits_for_the_device(warm_up, monkeypatch):
+    monkeypatch.setattr(bottleneck, "WARM_UP_STEPS", warm_up)
+    settings, images = FunitSettings(size=16, width=2), torch.randint(256, (2, 2, 3, 16, 16)).byte()
+    recipe = bottleneck.Bottleneck(build(settings, 3)[0], settings, tuple(images))
+    step_without_waiting(recipe, [*images], replayable=False)
 
 
 def test_a_step_that_runs_a_strangers_code_is_not_replayed():

@@ -11,7 +11,8 @@ from leftmod.metrics import resnet
 from leftmod.training.processes import together
 
 logger = logging.getLogger("leftmod")
-STAGES, WIDTH = 3, 128
+WIDTH = 128
+STRIDES = [(2, 2), (2,), (1,)]  # For each stage, so that every head ends at the last map's size.
 MEASURED = 128  # Real images, on which each channel's mean and spread are measured.
 
 
@@ -36,7 +37,7 @@ class Head(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, real: Tensor, strides: tuple[int, ...]) -> None:
+    def __init__(self, real: Tensor, strides: tuple[int, ...], outputs: int = 1) -> None:
         super().__init__()
         spread, mean = torch.std_mean(real, (0, 2, 3), keepdim=True)
         self.register_buffer("mean", mean)
@@ -46,7 +47,7 @@ class Head(nn.Module):
         for inputs, stride in zip(widths, strides, strict=False):
             conv = nn.Conv2d(inputs, WIDTH, 3, stride, padding=1)
             self.layers.extend([conv, nn.GroupNorm(16, WIDTH), nn.LeakyReLU(0.2)])
-        self.layers.append(nn.Conv2d(WIDTH, 1, 3, padding=1))
+        self.layers.append(nn.Conv2d(WIDTH, outputs, 3, padding=1))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers((x - self.mean) * self.scale).flatten(1)
@@ -65,12 +66,11 @@ class ProjectedDiscriminator(nn.Module):
         sample = to_float(real[:: max(1, len(real) // MEASURED)])
         with torch.no_grad():
             maps = zip(*(self._maps(part) for part in sample.split(16)), strict=True)
-        strides = [(2, 2), (2,), (1,)]  # Every head ends at the last map's size.
-        self.heads = nn.ModuleList(map(Head, map(torch.cat, maps), strides))
+        self.heads = nn.ModuleList(map(Head, map(torch.cat, maps), STRIDES))
 
     def forward(self, images: Tensor) -> Tensor:
         pairs = zip(self.heads, self._maps(images), strict=True)
         return torch.cat([head(x) for head, x in pairs], dim=1)
 
     def _maps(self, images: Tensor) -> list[Tensor]:
-        return list(islice(self.network.stages(images), STAGES))
+        return list(islice(self.network.stages(images), len(STRIDES)))
