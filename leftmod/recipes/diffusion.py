@@ -25,8 +25,9 @@ from leftmod.utils.digest import digest
 from leftmod.utils.files import write_atomically
 from leftmod.utils.seeding import seeded
 
-RATE, PAPER_RATE = 0.03, 0.002
-ADDITIVE_RATE = 0.002  # Such a term moves all of a layer's outputs at once, so it must go slowly.
+# Of the factors that multiply, and of those that add. One of those moves all of a layer's outputs
+# at once, so it must go slowly.
+RATES, PAPER_RATE = (0.02, 0.0003), 0.002
 FOCUS, FOCUS_SPREAD = -0.5, 2.0  # Of the log signal-to-noise ratios that `focused` draws.
 FOCUS_SHARE = 0.4  # Neglected levels would be spoiled, and the noisiest set the overall colour.
 MAX_WEIGHT = 30
@@ -89,14 +90,16 @@ def encoded(model: Diffusion | TextToImage, images: Tensor) -> Tensor:
     return torch.cat([model.encode(to_float(batch.to(device))).cpu() for batch in shown])
 
 
-def adapter_optimizer(generator: nn.Module, fast: bool) -> torch.optim.Adam:
+def adapter_optimizer(
+    generator: nn.Module, fast: bool, rates: tuple[float, float] = RATES
+) -> torch.optim.Adam:
     factors = {n: p for n, p in generator.named_parameters() if p.requires_grad}
     groups = [
         {
             "params": [p for n, p in factors.items() if n.endswith(ADDITIVE) == additive],
             "lr": rate if fast else PAPER_RATE,
         }
-        for additive, rate in ((False, RATE), (True, ADDITIVE_RATE))
+        for additive, rate in zip((False, True), rates, strict=True)
     ]
     return torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
 

@@ -17,6 +17,8 @@ from leftmod.utils import rng
 from leftmod.utils.digest import digest
 from leftmod.utils.extras import optional
 
+RATES = (0.03, 0.002)  # Of the factors that multiply, and of those that add.
+
 
 class DreamBooth(FewShot):
     """A batch is latents [n, 2, c, h, w], as their means and spreads, and their prompts' numbers.
@@ -57,7 +59,7 @@ class DreamBooth(FewShot):
             self._keep(
                 "prior_prompts", torch.tensor([numbers[p] for p in priors]).repeat_interleave(count)
             )
-        self.optimizers = [adapter_optimizer(generator, self.fast)]
+        self.optimizers = [adapter_optimizer(generator, self.fast, RATES)]
 
     def _keep(self, name: str, tensor: Tensor) -> None:
         self.register_buffer(name, tensor, persistent=False)
