@@ -1,10 +1,12 @@
 """The default recipe, which needs no true pairs.
 
 At first each picture is redrawn from its own narrow content code and a classmate's class code.
-That draws what a class and a pose decide. A game on frozen features then fills in the rest.
+That draws what a class and a pose decide. If that is little, as in varied photos, a game on frozen
+features then fills in the rest.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
 
 import torch
@@ -24,8 +26,10 @@ from leftmod.utils.devices import poolable
 
 WARM_UP_STEPS, JUDGE_RATE = 1000, 0.001
 FEATURE_WEIGHT, RATE_WEIGHT, LEAK_WEIGHT = 0.1, 0.005, 0.01
-# These are multiples of the squared error, so the game counts little where regression is enough.
-GAME_WEIGHTS = {"adversarial": 1.2, "class": 3.5, "layout": 3.5}
+GAME_WEIGHTS = {"adversarial": 0.15, "class": 0.45, "layout": 0.45}
+# The game is played if the warm-up leaves more than this share of the pixels' variance unexplained.
+# Below it, regression is already sharp, and the game would only spoil the content.
+NEEDS_GAME = 0.25
 WITHOUT_DETAIL, SURPRISE_SCALE, WRONG_CLASS = 0.25, 5, 0.3
 
 
@@ -50,6 +54,7 @@ class Bottleneck(Translating):
     """A batch is pictures and their classmates."""
 
     periods = None  # The steps change after the warm-up.
+    unexplained: Tensor
 
     def __init__(
         self, translator: Translator, settings: FunitSettings, preview: Sequence[Tensor]
@@ -61,16 +66,24 @@ class Bottleneck(Translating):
         self.parts = translator.content_encoder, translator.class_encoder
         with torch.no_grad():
             real = [*self.parts[1].network.stages(torch.cat([self.content, self.shots]))]
+        self.register_buffer("unexplained", torch.ones(()))
         self.judge = Judge(real, translator.config.code_dim)
         judging = torch.optim.Adam(self.judge.parameters(), JUDGE_RATE, (0.0, 0.99), fused=True)
         self.optimizers = [*muon_and_adam(translator, settings), judging]
 
     def step(self, step: Step) -> None:
         *own, judging = self.optimizers
-        if step.index < WARM_UP_STEPS:
-            step.descend(lambda batch: self.warm_up(*self._read(batch)), *own)
-        else:
+        if step.index >= WARM_UP_STEPS and self.needs_game:
             step.play(lambda batch: self.game(*self._read(batch)), own, [judging])
+            return
+        shares: list[Tensor] = []
+        step.descend(lambda batch: self.regression(*self._read(batch), shares), *own)
+        if step.index < WARM_UP_STEPS:
+            self.unexplained.lerp_(step.mean_over_processes(torch.stack(shares).mean()), 0.02)
+
+    @cached_property
+    def needs_game(self) -> bool:
+        return bool(self.unexplained > NEEDS_GAME)
 
     @torch.no_grad()
     def _read(self, batch: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -78,10 +91,12 @@ class Bottleneck(Translating):
         images = resized(to_float(torch.cat(batch)), (encoder.grid.side,) * 2)
         return images, [*classes.network.stages(images)]
 
-    def warm_up(self, images: Tensor, maps: list[Tensor]) -> Losses:
+    def regression(self, images: Tensor, maps: list[Tensor], shares: list[Tensor]) -> Losses:
+        """Redraw every picture, and append to `shares` how much of their variance is left."""
         classes = self.parts[1]
         codes = classes.codes(maps).roll(len(images) // 2, 0)
         drawn, losses = self._draw(images, codes, redrawn=len(images))
+        shares.append(F.mse_loss(drawn.detach(), images) / (images.var() + 1e-6))
         pairs = zip(islice(classes.network.stages(drawn), 2), maps, strict=False)
         gaps = torch.stack([F.l1_loss(a.float(), b.float()) / b.abs().mean() for a, b in pairs])
         return losses | {"features": FEATURE_WEIGHT * gaps.sum()}
@@ -103,8 +118,7 @@ class Bottleneck(Translating):
             "class": 1 - F.cosine_similarity(classes.codes(seen), codes).mean(),
             "layout": F.adaptive_avg_pool2d(moved, 8).square().mean(),
         }
-        unexplained = F.mse_loss(drawn[:half], images[:half]).detach()
-        losses |= {name: GAME_WEIGHTS[name] * unexplained * term for name, term in terms.items()}
+        losses |= {name: GAME_WEIGHTS[name] * term for name, term in terms.items()}
         judged = {
             "real": F.relu(1 - right).mean(),
             "fake": (1 - WRONG_CLASS) * F.relu(1 + fake).mean(),

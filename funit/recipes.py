@@ -51,9 +51,7 @@ class Translating(Recipe):
     def check(self, step: Step) -> Losses:
         assert self.probe is not None
         accuracy = self.probe(self.translator)
-        self.note = (
-            f". Among {len(self.probe.pictures)} classes kept aside, {accuracy:.0%} are right"
-        )
+        self.note = f": {accuracy:.0%} right in {len(self.probe.pictures)} unseen classes"
         return {"accuracy": accuracy}
 
 

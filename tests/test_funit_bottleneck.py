@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 import funit
 import leftmod
+from funit import bottleneck
 from funit.builtin import CONTENT, LOOKS
 from funit.catalog import catalogued
 from funit.episodes import Classmates
@@ -87,7 +88,7 @@ def test_each_checkpoints_picture_gives_the_accuracy(twenty, monkeypatch):
     monkeypatch.setattr("leftmod.training.loop._draw", lambda rows, _: captions.append([*rows][-1]))
     flags = "--size 16 --width 2 --steps 3 --checkpoint-every 2 --preset small --aside 2 --out m"
     assert run_funit("train", "--data", twenty, *flags.split()).exit_code == 0
-    assert len(captions) == 2 and all("Among 2 classes kept aside" in each for each in captions)
+    assert len(captions) == 2 and all("right in 2 unseen classes" in each for each in captions)
 
 
 def test_the_probe_tells_a_true_translator_from_a_copier():
@@ -104,3 +105,20 @@ def test_the_committed_translator_takes_an_unseen_look_and_keeps_the_pose():
         truth = funit.load()(content, shots)
         drawn = funit.load(ROOT / "benchmarks/bases/funit-unpaired")(content, shots)
     assert (drawn - truth).abs().mean() < (content - truth).abs().mean() / 4
+
+
+@pytest.mark.parametrize("limit", [0.25, 100])
+def test_the_game_is_played_only_where_regression_leaves_much(classes, limit, monkeypatch):
+    games, game = [], bottleneck.Bottleneck.game
+    monkeypatch.setattr(bottleneck.Bottleneck, "game", lambda *a: games.append(1) or game(*a))
+    monkeypatch.setattr(bottleneck, "WARM_UP_STEPS", 1)
+    monkeypatch.setattr(bottleneck, "NEEDS_GAME", limit)
+    funit.train(classes, "out", steps=3, **RUN)
+    assert len(games) == (2 if limit < 1 else 0)
+
+
+def test_a_compact_translator_is_sharpened(classes):
+    model = funit.train(classes, "out", steps=1, **RUN)
+    before = next(funit.translate(model, CONTENT, "afro"))
+    funit.sharpen("t", "afro", model, content=CONTENT, steps=2)
+    assert not torch.equal(next(funit.translate(model, CONTENT, "afro")), before)

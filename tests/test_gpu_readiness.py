@@ -75,6 +75,7 @@ def test_a_bottleneck_step_never_waits_for_the_device(warm_up, monkeypatch):
     monkeypatch.setattr(bottleneck, "WARM_UP_STEPS", warm_up)
     settings, images = FunitSettings(size=16, width=2), torch.randint(256, (2, 2, 3, 16, 16)).byte()
     recipe = bottleneck.Bottleneck(build(settings, 3)[0], settings, tuple(images))
+    assert recipe.needs_game  # It is read once.
     step_without_waiting(recipe, [*images], replayable=False)
 
 
