@@ -29,7 +29,7 @@ FEATURE_WEIGHT, RATE_WEIGHT, LEAK_WEIGHT = 0.1, 0.005, 0.01
 GAME_WEIGHTS = {"adversarial": 0.15, "class": 0.45, "layout": 0.45}
 # The game is played if the warm-up leaves more than this share of the pixels' variance unexplained.
 # Below it, regression is already sharp, and the game would only spoil the content.
-NEEDS_GAME = 0.25
+NEEDS_GAME = 0.16
 WITHOUT_DETAIL, SURPRISE_SCALE, WRONG_CLASS = 0.25, 5, 0.3
 
 

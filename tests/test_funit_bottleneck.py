@@ -107,7 +107,7 @@ def test_the_committed_translator_takes_an_unseen_look_and_keeps_the_pose():
     assert (drawn - truth).abs().mean() < (content - truth).abs().mean() / 4
 
 
-@pytest.mark.parametrize("limit", [0.25, 100])
+@pytest.mark.parametrize("limit", [0.16, 100])
 def test_the_game_is_played_only_where_regression_leaves_much(classes, limit, monkeypatch):
     games, game = [], bottleneck.Bottleneck.game
     monkeypatch.setattr(bottleneck.Bottleneck, "game", lambda *a: games.append(1) or game(*a))
