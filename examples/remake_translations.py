@@ -1,8 +1,9 @@
-"""Remake the docs' pictures of the built-in translator.
+"""Remake the docs' pictures of the built-in translator, and of the one that saw no pairs.
 
 python examples/remake_translations.py
 """
 
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
@@ -15,6 +16,7 @@ from funit.networks import Translator
 from leftmod.images import find_images, read_images, to_float
 
 K = 5
+UNPAIRED = Path(__file__).parents[1] / "benchmarks" / "bases" / "funit-unpaired"
 
 
 def row(translator: Translator, look: str, k: int = K) -> Tensor:
@@ -29,9 +31,10 @@ def main() -> None:
     translator = funit.load()
     content = to_float(read_images(find_images(CONTENT), translator.resolution))
     top = torch.cat([torch.ones_like(content[:3]), content])
-    rows = torch.cat([row(translator, look) for look in LOOKS if look != "martian"])
     caption = f"two of {K} shots of a look that it never saw, and the content redrawn in that look"
-    save("funit", {"content": top, caption: rows}, len(top))
+    for name, model in {"funit": translator, "funit-unpaired": funit.load(UNPAIRED)}.items():
+        rows = torch.cat([row(model, look) for look in LOOKS if look != "martian"])
+        save(name, {"content": top, caption: rows}, len(top))
 
     before = row(translator, "martian", 10)
     with TemporaryDirectory() as store:
