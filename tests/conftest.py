@@ -11,6 +11,7 @@ from hypothesis import settings
 from leftmod.formats.folder import save_base
 from leftmod.metrics import features
 from leftmod.metrics.lpips import LPIPS
+from leftmod.metrics.resnet import ResNet18
 from tests.helpers import tiny_discriminator, tiny_generator, write_classes, write_pictures
 from tests.hub_server import Hub, point_client_at
 
@@ -91,6 +92,12 @@ def download():
 def vgg(download):
     """The network that the paper's recipe needs."""
     download(LPIPS)
+
+
+@pytest.fixture(scope="session")
+def resnet(download):
+    """The network that FUNIT's default preset needs, from before any stand-in Hub is in place."""
+    download(ResNet18)
 
 
 @pytest.fixture(autouse=True)

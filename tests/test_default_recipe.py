@@ -173,3 +173,10 @@ def test_collapse_and_copying_are_noticed():
     assert has_collapsed(fresh[:1] + 0.1 * fresh, base, shots[:1])
     assert not has_collapsed(0.1 * fresh, base, 0 * shots[:1])
     assert copies(shots + 0.05 * fresh, shots)
+
+
+@pytest.mark.parametrize("level", [0, 128, 139, 255])
+def test_shots_of_two_flat_colours_give_a_finite_distance(level):
+    colours = torch.tensor([[255, 0, 0], [level, 0, 0]]) / 127.5 - 1
+    points = colours.repeat(1, 9).repeat_interleave(36, 0)
+    assert SlicedDistance(points)(torch.randn(8, 27)).isfinite()

@@ -144,7 +144,7 @@ def test_a_model_is_not_replaced_and_other_pictures_are_not_mixed_in(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"paired": True, "learning_rate": 0.005},
+        {"paired": True, "learning_rate": 0.002},
         {"preset": "small", "learning_rate": 0.001},
         {"learning_rate": 0.004},
     ],

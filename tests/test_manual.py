@@ -81,7 +81,7 @@ def short(monkeypatch, embedded):
 
 
 @pytest.fixture
-def world(short, hub, monkeypatch):
+def world(short, resnet, hub, monkeypatch):
     """The reader's own files, models and variables."""
     import diffusers
 

@@ -114,8 +114,8 @@ class GeneratorView:
 
 def style_axes(w: Tensor) -> Tensor:
     """Return the principal axes of styles [n, w_dim] as rows, each as long as their spread."""
-    variances, axes = torch.linalg.eigh(torch.atleast_2d(w.T.float().cov()).cpu())
-    return (axes * variances.clamp(min=0).sqrt()).T.contiguous()
+    variances, axes = torch.linalg.eigh(torch.atleast_2d(w.T.float().cov()).cpu().double())
+    return (axes * variances.clamp(min=0).sqrt()).T.float().contiguous()
 
 
 def _from_sigmoid(images: Tensor) -> bool:

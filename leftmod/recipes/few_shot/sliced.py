@@ -28,7 +28,9 @@ class SlicedDistance(nn.Module):
     def __init__(self, real: Tensor) -> None:
         super().__init__()
         centred = (real - real.mean(0)).cpu()
-        variances, axes = torch.linalg.eigh(centred.T @ centred / len(real))
+        # In float32, some processors give NaN for the low rank that flat colours have.
+        covariance = (centred.T @ centred / len(real)).double()
+        variances, axes = map(Tensor.float, torch.linalg.eigh(covariance))
         variances = variances.clamp(min=0) + LEAST_VARIANCE * variances.mean() + TINY**2
         scales = variances ** (-0.5 * rng.rand(DIRECTIONS, 1))
         directions = F.normalize(rng.randn_like(scales) * scales @ axes.T).to(real)

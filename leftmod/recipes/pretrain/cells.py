@@ -22,7 +22,7 @@ def split(looks: Tensor, counts: Tensor, values: Tensor) -> Iterator[tuple[int, 
         yield int(values), []
         return
     centred = looks[values] - looks[values].mean(0)
-    values = values[torch.linalg.eigh(centred @ centred.T).eigenvectors[:, -1].argsort()]
+    values = values[torch.linalg.eigh((centred @ centred.T).double()).eigenvectors[:, -1].argsort()]
     quantiles = counts[values].cumsum(0)[:-1] / counts[values].sum()
     cut = int((quantiles - 0.5).abs().argmin())
     edge = float(quantiles[cut])
