@@ -81,6 +81,12 @@ def train(
     settings = _settings(options, first, earlier)
     extending = earlier is not None and 0 < from_main(lambda: _steps_of_model(out)) < settings.steps
     require_no_model(out, overwrite or extending)
+    least = 2 * state.num_processes * settings.accumulate
+    if settings.preset == "fast" and settings.batch_size < least:
+        raise ValueError(
+            "--preset fast translates between the classes of one pass, so each pass needs two. "
+            f"Pass --batch-size {least} or more."
+        )
     with ExitStack() as stack:
         with together():
             if out.resolve().is_relative_to(Path(data).expanduser().resolve()) and not listing:

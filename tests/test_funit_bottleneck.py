@@ -122,3 +122,9 @@ def test_a_compact_translator_is_sharpened(classes):
     before = next(funit.translate(model, CONTENT, "afro"))
     funit.sharpen("t", "afro", model, content=CONTENT, steps=2)
     assert not torch.equal(next(funit.translate(model, CONTENT, "afro")), before)
+
+
+def test_a_pass_with_no_other_class_to_translate_into_is_refused(classes):
+    with pytest.raises(ValueError, match="--batch-size 4 or more"):
+        funit.train(classes, "out", steps=1, accumulate=2, **RUN)
+    assert not Path("out").exists()
