@@ -19,10 +19,8 @@ from leftmod.modulators import (
     Layout,
     MatrixModulator,
     Modulator,
-    Notes,
     unit_of,
 )
-from leftmod.packing import Packed
 from leftmod.utils.modes import evaluating
 from leftmod.utils.wrappers import from_offload_hook, named_layers, require_in_memory
 
@@ -60,25 +58,17 @@ class Target:
         """Factors are in float32 at least: smaller types would round away their steps."""
         return torch.float64 if self.weight.dtype == torch.float64 else torch.float32
 
+    def scale_of(self, factor: str) -> float:
+        """Return what a stored factor is multiplied by, to give the one that a modulator holds."""
+        return 1 / self.unit if factor == self.kind.scaled_factor else 1.0
+
     def modulator(self, design: Design, factors: Mapping[str, Tensor] | None = None) -> Modulator:
         """Return a trainable modulator, which holds `factors` or else changes nothing."""
         with torch.inference_mode(False):
-            if factors is not None:
-                return self.packed(design, factors).unpack().requires_grad_()
-            values, unit = self.kind.start(self.layout, design), torch.tensor(self.unit)
-            modulator = self.kind(self.layout, design, unit, values)
+            factors = factors or self.kind.start(self.layout, design)
+            values = {name: factor * self.scale_of(name) for name, factor in factors.items()}
+            modulator = self.kind(self.layout, design, torch.tensor(self.unit), values)
             return modulator.requires_grad_().to(self.device, self.dtype)
-
-    def packed(self, design: Design, factors: Mapping[str, Tensor]) -> Packed:
-        shapes, scaled = self.kind.shapes(self.layout, design), self.kind.scaled_factor
-        if shapes != {name: factor.shape for name, factor in factors.items()}:
-            raise ValueError("The factors have other names or shapes than this layer's.")
-        with torch.inference_mode(False):
-            parts = [
-                factors[n].to(self.dtype) / self.unit if n == scaled else factors[n] for n in shapes
-            ]
-            values = torch.cat([parts[0].new_full((1,), self.unit), *map(Tensor.flatten, parts)])
-        return Packed(self.kind, self.layout, design, Notes(), values.to(self.device, self.dtype))
 
 
 def find_targets(

@@ -14,7 +14,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import leftmod
-from leftmod.store.adapter import Adapter, _checksum
+from leftmod.store.adapter import Adapter
+from leftmod.store.factors import Factors
 from tests.helpers import assert_same, learned, on_two_processes, snapshot, tiny_unet, trainable
 
 
@@ -116,10 +117,9 @@ def test_a_wrapper_around_any_part_changes_no_name(wrapper):
 def test_an_adapter_that_was_stored_with_a_wrappers_names_opens(tmp_path):
     source, x = learned(mlp()), torch.randn(2, 4)
     adapter = Adapter.of(source, None)
-    factors = {key.replace("2.0", "2._orig_mod.0"): each for key, each in adapter.factors.items()}
-    Adapter(copy.replace(adapter.config, checksum=_checksum("relu", factors)), factors).write(
-        tmp_path
-    )
+    factors = Factors.of({k.replace("2.0", "2._orig_mod.0"): x for k, x in adapter.factors.items()})
+    config = copy.replace(adapter.config, checksum=factors.checksum("relu"))
+    Adapter(config, factors).write(tmp_path)
     assert_same(leftmod.load_adapter(mlp(), tmp_path)(x), source(x))
 
 

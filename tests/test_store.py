@@ -1,5 +1,6 @@
 import json
 import ntpath
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -226,3 +227,35 @@ def test_a_misspelt_task_among_many_gets_a_short_message():
     with pytest.raises(FileNotFoundError, match="and 480 more") as error:
         leftmod.AdapterStore().config("nothing")
     assert len(str(error.value)) < 200
+
+
+def test_tasks_of_other_ranks_layers_and_types_load_together():
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.ModuleList([torch.nn.Linear(3, 5), torch.nn.Linear(3, 3).double()])
+
+    store, source = leftmod.AdapterStore("store"), build()
+    kinds = [{}, {"rank": 2}, {"include": "1"}, {"additive": False}, {"activation": "tanh"}, {}]
+    for task, options in zip("abcdef", kinds, strict=True):
+        for factor in trainable(leftmod.wrap(source, task=task, **options)):
+            factor.data.normal_()
+        store.save(source, task)
+    model = store.load_all(build())
+    for task in "abcdef":
+        assert_same(*(leftmod.adapter_state_dict(each, task) for each in (model, source)))
+
+
+def test_a_loaded_task_pickles_no_larger_than_the_one_that_was_saved():
+    store, source = leftmod.AdapterStore("store"), tiny_generator()
+    for task in "ab":
+        store.save(learned(source, task).requires_grad_(False), task)
+    sizes = [len(pickle.dumps(each)) for each in (store.load_all(tiny_generator()), source)]
+    assert sizes[0] < 1.1 * sizes[1]
+
+
+@pytest.mark.parametrize("change", [lambda b: b[:-4], lambda b: b + bytes(4), lambda b: b[:60]])
+def test_a_file_of_another_length_is_refused_after_its_whole_twin_was_read(saved, change):
+    leftmod.load_adapter(tiny_generator(), "saved")
+    WEIGHTS.write_bytes(change(WEIGHTS.read_bytes()))
+    with pytest.raises(ValueError, match="Copy the adapter again"):
+        leftmod.load_adapter(tiny_generator(), "saved")

@@ -8,6 +8,7 @@ from leftmod.formats.rosinality import generator_key
 from leftmod.formats.source import Source
 from leftmod.store.adapter import Adapter
 from leftmod.store.config import AdapterConfig
+from leftmod.store.factors import Factors
 from leftmod.targets import find_targets
 
 MARK = ".weight_modulation."
@@ -60,7 +61,7 @@ def read_task(source: Source, model: nn.Module, activation: str) -> Adapter:
         checksum="",
         fingerprint={},
     )
-    return Adapter(config, factors)
+    return Adapter(config, Factors.of(factors))
 
 
 def _official(key: str) -> str:

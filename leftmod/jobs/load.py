@@ -19,8 +19,9 @@ from leftmod.formats.source import Source, reading
 from leftmod.formats.weights import NoDiscriminatorError
 from leftmod.hub import downloads
 from leftmod.hub.adapter_repos import AdapterRepo
-from leftmod.store.adapter import Adapter, Host
+from leftmod.store.adapter import Adapter
 from leftmod.store.config import CONFIG_NAME, WEIGHTS_NAME
+from leftmod.store.host import Host
 from leftmod.utils.origin import origin_of, record_origin
 from leftmod.utils.wrappers import Adaptable
 

@@ -220,7 +220,8 @@ class AdapterStore:
             ValueError: An adapter is damaged, or was made for another base.
         """
         from leftmod.adapters import install
-        from leftmod.store.adapter import Adapter, Host
+        from leftmod.store.adapter import Adapter
+        from leftmod.store.host import Host
 
         host, fitted = Host(model), []
         for task in self.tasks() if tasks is None else tasks:

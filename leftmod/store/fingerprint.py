@@ -34,6 +34,8 @@ def first_difference(saved: Fingerprint, actual: Fingerprint) -> str | None:
     """Return the name of a parameter that both have, with other values."""
     for name, expected in saved.items():
         own = actual.get(name, expected)
+        if own == expected:
+            continue
         limit = TOLERANCE * expected[0] + 1e-5 + sum(own[3:])
         if not all(abs(a - b) <= limit for a, b in zip(expected, own, strict=False)):
             return name
