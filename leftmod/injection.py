@@ -22,7 +22,7 @@ import leftmod
 from leftmod.modulators import Modulator
 from leftmod.switch import Switch, compute
 from leftmod.utils import private
-from leftmod.utils.read_only import REFUSAL
+from leftmod.utils.read_only import REFUSAL, unguarded
 from leftmod.utils.wrappers import is_peft
 
 # These shard, prune, move and offload parameters, and read `layer.weight` only to put it back.
@@ -181,7 +181,7 @@ def _linear(layer: Any, input: Tensor) -> Tensor:
                 and weight.dtype.itemsize > 1
                 and "_hf_hook" not in modulator.__dict__
             ):
-                return modulator.linear(input, weight, layer.bias)
+                return modulator.linear(input, weight, unguarded(layer.bias))
     return nn.Linear.forward(layer, input)
 
 

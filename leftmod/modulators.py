@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leftmod import rank_one
 from leftmod.utils import rng
 from leftmod.utils.limits import MAX_RANK
 from leftmod.utils.private import is_eager
@@ -167,26 +168,11 @@ class MatrixModulator(Modulator):
         return weight.T if self.layout.transposed else weight
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Compute `F.linear(x, self(weight), bias)` at rank 1, without forming that weight.
-
-        It is m_out * W (m_in * x) + a_out (a_in . x) + b, which needs no gradient of W.
-        """
-        rows, m_out = x.reshape(-1, x.shape[-1]), self.m_out[:, 0]
-        # The bias goes into the product, so that a new adapter rounds just as the base does.
-        y = F.linear(
-            rows * self.m_in.T.to(x.dtype), weight, None if bias is None else bias.detach()
-        )
-        terms = [] if bias is None else [(y.new_ones(len(y)), bias - bias.detach() * m_out)]
+        """Compute `F.linear(x, self(weight), bias)` at rank 1, without forming that weight."""
+        factors = [self.m_in, self.m_out]
         if self.design.additive:
-            a_out = self._unit_of("a_out") * self.a_out
-            terms.append(((rows @ self.a_in.to(x.dtype))[:, 0], a_out[:, 0]))
-        y = y * m_out.to(y.dtype)
-        if terms:
-            left, right = (
-                torch.stack([t.to(y.dtype) for t in each]) for each in zip(*terms, strict=True)
-            )
-            y = y.addmm_(left.T, right)
-        return y.view(*x.shape[:-1], y.shape[1])
+            factors += [self.a_in, self._unit_of("a_out") * self.a_out]
+        return rank_one.linear(x, weight, bias, *factors)
 
 
 class KernelModulator(Modulator):

@@ -6,7 +6,7 @@ from torch import nn
 
 import leftmod
 from leftmod.modulators import ACTIVATIONS
-from tests.helpers import assert_same, train_briefly, trainable
+from tests.helpers import assert_same, learned, train_briefly, trainable
 
 
 @given(
@@ -107,3 +107,34 @@ def test_a_wide_linear_layer_trains_without_a_copy_of_its_weight(additive, bias)
     for each in (layer, compiled):
         with torch.autocast("cpu"):
             torch.testing.assert_close(each(x.float()), expected.bfloat16(), atol=0.5, rtol=0.05)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_wide_linear_layer_has_the_second_and_batched_derivatives_of_its_formed_weight(bias):
+    layer = learned(torch.nn.Linear(256, 256, bias).double())
+    x = torch.randn(3, 256).double().requires_grad_()
+
+    def derivatives(y):
+        rows = torch.eye(3).double()[..., None].expand(3, *y.shape)
+        batched = torch.autograd.grad(y, x, rows, retain_graph=True, is_grads_batched=True)
+        first = torch.autograd.grad(
+            y.relu_().sin().sum(), inputs := [x, *trainable(layer)], create_graph=True
+        )
+        return batched, torch.autograd.grad(sum(each.square().sum() for each in first), inputs)
+
+    formed = torch.nn.functional.linear(x, layer.weight, layer.bias)
+    torch.testing.assert_close(derivatives(layer(x)), derivatives(formed))
+
+
+@pytest.mark.parametrize("forward", [True, False])
+@pytest.mark.parametrize("backward", [True, False])
+def test_a_wide_linear_layer_has_its_gradients_with_either_pass_under_autocast(forward, backward):
+    layer, x = learned(torch.nn.Linear(256, 256)), torch.randn(5, 256, requires_grad=True)
+    inputs, weights = [x, *trainable(layer)], torch.randn(5, 256)
+    formed = torch.nn.functional.linear(x, layer.weight, layer.bias)
+    with torch.autocast("cpu", enabled=forward):
+        loss = (layer(x) * weights).sum()
+    with torch.autocast("cpu", enabled=backward):
+        found = torch.autograd.grad(loss, inputs)
+    for own, right in zip(found, torch.autograd.grad(formed, inputs, weights), strict=True):
+        assert (own - right).norm() < (0.05 if forward else 1e-5) * right.norm()

@@ -35,7 +35,7 @@ class ReadOnly(Tensor, metaclass=_LikeAnyTensor):
         kwargs = kwargs or {}
         if _writes(func, args, kwargs):
             raise RuntimeError(REFUSAL)
-        result = func(*_plain(args), **{name: _plain(each) for name, each in kwargs.items()})
+        result = func(*unguarded(args), **{name: unguarded(each) for name, each in kwargs.items()})
         return _guarded(result, args[0].plain) if args and type(args[0]) is cls else result
 
 
@@ -56,9 +56,9 @@ def _writes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool
     return ReadOnly in map(type, written if isinstance(written, list | tuple) else [written])
 
 
-def _plain(value: Any) -> Any:
+def unguarded(value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(map(unguarded, value))
     return value.plain if type(value) is ReadOnly else value
 
 
