@@ -212,16 +212,16 @@ def funit_step(dtype: torch.dtype, device: torch.device) -> Work:
 def funit_translation(dtype: torch.dtype, device: torch.device) -> Work:
     from funit.settings import FunitSettings
     from funit.training import build
-    from funit.translating import running
+    from funit.translating import batch_size, running
 
     translator = build(FunitSettings(preset="paper"), 2)[0].to(device)
-    images = to_float(_noise(BATCH, 128)).to(device)
+    images = to_float(_noise(batch_size(translator, 128**2), 128)).to(device)
 
     def translate() -> object:
         with running(translator, dtype):
             return translator(images, images[:1])
 
-    return [(1 / BATCH, translate)]
+    return [(1 / len(images), translate)]
 
 
 def python(arguments: list[str], *_: object) -> Work:

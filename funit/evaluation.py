@@ -1,6 +1,8 @@
 """The paper's protocol: translate source pictures into each unseen class, from K shots."""
 
+import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,7 +18,7 @@ from funit.metrics.dipd import dipd, structure
 from funit.metrics.plots import plot_codes
 from funit.networks import Translator
 from funit.settings import CONTENT_IMAGES, FEATURES, OTHER_FEATURES, SHOTS
-from funit.translating import class_codes, read_batches, running
+from funit.translating import batch_size, class_codes, read_batches, running
 from leftmod.images import to_float, to_levels
 from leftmod.jobs.plots import require_plotting
 from leftmod.metrics.distances import frechet_distance
@@ -95,7 +97,7 @@ def evaluate(
             picks = [rng.choice(held[label], max(shots), False) for _ in numbers]
             chosen = own[torch.from_numpy(np.stack(picks))]
             # DIPD costs the most, so it takes each picture in one class alone.
-            turn = (numbers % len(codes) == label).nonzero()[:, 0]
+            turn = (numbers * len(codes) // len(content) == label).nonzero()[:, 0]
             before = structure(scorer.vgg, images[turn]) if len(turn) else None
             for k, drawn in _translations(translator, images, chosen, shots):
                 found[k].append(scorer.features(to_levels(drawn)))
@@ -155,8 +157,11 @@ class _Scorer:
     ) -> None:
         self.features, self.translator = features, translator
         self.vgg = LPIPS().to(translator.device)
-        classes = tqdm([*unseen, *seen], desc="real pictures", unit="class", disable=None)
-        real = [features.cached(read_batches(translator, paths)) for paths in classes]
+        # In one stream, since a batch of one small class would be slow.
+        paths, sizes = [*chain(*unseen, *seen)], [*map(len, (*unseen, *seen))]
+        count = math.ceil(len(paths) / batch_size(translator, translator.resolution**2))
+        batches = tqdm(read_batches(translator, paths), "real pictures", count, disable=None)
+        real = features.cached(batches).split(sizes)
         self.real = real[: len(unseen)]
         self.held_out = [each[:count] for each, count in zip(self.real, held, strict=True)]
         taught = [each[count:] for each, count in zip(self.real, held, strict=True)]

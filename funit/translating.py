@@ -15,8 +15,8 @@ from leftmod.utils.devices import computing_in, fastest_dtype
 
 Pictures = str | Path | Iterable[str | Path]  # A picture or a folder, or many of them.
 MAX_SIZE, MAX_PIXELS = 2048, 4096 * 2048
-# Channels times pixels in a batch: four of the paper's images on a CPU.
-_CPU_VALUES, _GPU_VALUES = 4 * 64 * 128**2, 64 * 64 * 128**2
+# Channels times pixels in a batch: eight of the paper's images on a CPU.
+_CPU_VALUES, _GPU_VALUES = 8 * 64 * 128**2, 64 * 64 * 128**2
 
 
 def translate(

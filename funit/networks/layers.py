@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod.models.ops.convolution import conv3x3
+from leftmod.models.ops.narrow import to_few_channels
 from leftmod.models.stylegan2.resample import channels_last as channels_last
 from leftmod.utils import rng
 
@@ -39,6 +40,8 @@ class Conv(nn.Module):
         x = padded(x, ((kernel - 1) // 2,) * 4)
         if kernel == 3:
             return conv3x3(x, weight, self.bias, padding=0)
+        if kernel % 2 and len(weight) == 3:
+            return to_few_channels(x, weight, self.bias)
         return F.conv2d(x, weight, self.bias, stride=2 - kernel % 2)
 
 

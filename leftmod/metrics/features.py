@@ -1,5 +1,6 @@
 """The networks whose features are compared, and a cache of real pictures' features."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -175,8 +176,10 @@ class Features:
     @torch.no_grad()
     @in_float32()
     def __call__(self, images: Tensor) -> Tensor:
-        batches = images.split(CPU_BATCH if self.device.type == "cpu" else GPU_BATCH)
-        return torch.cat([self._network(x.to(self.device)).cpu() for x in batches])
+        size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
+        if self.name == "resnet18":  # It alone leaves small pictures small.
+            size *= resnet.LARGEST**2 // math.prod(resnet.size_for(images))
+        return torch.cat([self._network(x.to(self.device)).cpu() for x in images.split(size)])
 
     def cached(self, chunks: Iterable[Tensor]) -> Tensor:
         """The same, kept on disk under a digest of each chunk's pixels and the kind of device."""

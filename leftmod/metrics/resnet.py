@@ -11,6 +11,8 @@ from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from leftmod import hub
+from leftmod.models.ops.convolution import conv3x3
+from leftmod.models.ops.narrow import to_few_pixels
 from leftmod.models.pixels import IMAGENET, per_channel
 
 REPO = "timm/resnet18.a1_in1k"
@@ -49,13 +51,15 @@ class ResNet18(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """uint8 images [n, 3, h, w] -> pooled features [n, 512]."""
-        x = F.interpolate(images / 255, _size(images), mode="bicubic", antialias=True).clamp(0, 1)
+        x = F.interpolate(images / 255, size_for(images), mode="bicubic", antialias=True).clamp(
+            0, 1
+        )
         *_, last = self.stages(2 * x - 1)
         return last.mean((2, 3))
 
     def stages(self, images: Tensor) -> Iterator[Tensor]:
         """Yield each stage's last feature map, for images [n, 3, h, w] in [-1, 1]."""
-        if (size := _size(images)) != images.shape[2:]:
+        if (size := size_for(images)) != images.shape[2:]:
             images = F.interpolate(images, size, mode="bilinear", antialias=True)
         mean, std = (per_channel(each, images.device) for each in IMAGENET)
         x = (((images + 1) / 2 - mean) / std).contiguous(memory_format=torch.channels_last)
@@ -72,8 +76,13 @@ class ResNet18(nn.Module):
     def _conv(self, x: Tensor, name: str, stride: int) -> Tensor:
         name = name.replace(".", "_")
         weight, bias = self.get_buffer(f"{name}_weight"), self.get_buffer(f"{name}_bias")
-        return F.conv2d(x, weight, bias, stride, weight.shape[3] // 2)
+        kernel = weight.shape[3]
+        if kernel == 3 and x.is_cpu and x.shape[3] < 4 * stride:
+            return to_few_pixels(x, weight, bias, stride)
+        if kernel == 3 and stride == 1:
+            return conv3x3(x, weight, bias)
+        return F.conv2d(x, weight, bias, stride, kernel // 2)
 
 
-def _size(images: Tensor) -> tuple[int, ...]:
+def size_for(images: Tensor) -> tuple[int, ...]:
     return tuple(min(max(side, SMALLEST), LARGEST) for side in images.shape[2:])
