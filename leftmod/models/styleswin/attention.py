@@ -25,7 +25,7 @@ class WindowAttention(nn.Module):
     def forward(self, x: Tensor, side: int, norm: Layer, to_qkv: Layer) -> Tensor:
         """Tokens [batch, side * side, channels] -> the same, with this half's channels."""
         size, (order, regions) = self.window**2, self._windows(side)
-        bias, mixed = self._position_bias(), []
+        bias, mixed = self._position_bias().contiguous(), None
         for piece in pieces(x, multiple=size):
             q, k, v = einops.rearrange(
                 to_qkv(norm(x.index_select(1, order[piece]))),
@@ -37,8 +37,11 @@ class WindowAttention(nn.Module):
                 region = regions[piece].repeat(x.shape[0]).view(-1, 1, size, 1)
                 mask = torch.where(region == region.mT, bias, bias + APART)
             heads = F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype))
-            mixed.append(heads.transpose(1, 2).reshape(x.shape[0], -1, self.heads * q.shape[3]))
-        return torch.cat(mixed, dim=1).index_select(1, order.argsort())
+            part = heads.transpose(1, 2).reshape(x.shape[0], -1, self.heads * q.shape[3])
+            mixed = part.new_empty(*x.shape[:2], part.shape[2]) if mixed is None else mixed
+            mixed.index_copy_(1, order[piece], part)
+        assert mixed is not None
+        return mixed
 
     def _windows(self, side: int) -> tuple[Tensor, Tensor]:
         """List the tokens window by window, and for each, which ways it has wrapped around."""

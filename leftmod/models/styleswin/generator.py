@@ -50,7 +50,8 @@ class AdaIN(nn.Module):
         parts = [x[:, piece] for piece in pieces(x)]
         shares = [(t - mean).square().mean(1, True) * (t.shape[1] / x.shape[1]) for t in parts]
         scale = scale * (torch.stack(shares).sum(0) + 1e-5).rsqrt()
-        return lambda tokens: torch.addcmul(shift, tokens - mean, scale)
+        shift = shift - mean * scale
+        return lambda tokens: torch.addcmul(shift, tokens, scale)
 
 
 class Block(nn.Module):
@@ -145,7 +146,7 @@ class Synthesis(nn.Module):
 
 
 class SwinGenerator(StyledGenerator):
-    pixel_scale = IMAGENET
+    pixel_scale, least_batch = IMAGENET, 1
 
     def __init__(self, config: SwinConfig) -> None:
         super().__init__()
