@@ -2,10 +2,11 @@
 
 \b
     pip install ".[diffusion,metrics]"
-    python benchmarks/sampling.py REAL ddim:10 unipc:10 leftmod:10 --out DIR
+    python benchmarks/sampling.py REAL ddim:10 unipc:10 spectral:5 --out samples.png
 
-REAL is a folder of held-out pictures. Each row is a sampler and its steps. Time is in seconds of
-one processor, and all rows start from the same noise.
+REAL is a folder of held-out pictures. Each row is a sampler and its steps: diffusers' ddpm, ddim,
+dpm++ or unipc, or leftmod's base or spectral. Time is in seconds of one processor, and all rows
+start from the same noise.
 """
 
 import time
@@ -29,8 +30,8 @@ BATCH = 16
 SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "ddpm": ("DDPMScheduler", {}),
     "ddim": ("DDIMScheduler", {}),
-    "dpm++": ("DPMSolverMultistepScheduler", {}),
-    "unipc": ("UniPCMultistepScheduler", {}),
+    "dpm++": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
+    "unipc": ("UniPCMultistepScheduler", {"use_karras_sigmas": True}),
 }
 
 
@@ -67,12 +68,13 @@ def main(
     table: list[list[object]] = [["Sampler", "Steps", "Seconds an image", "KID"]]
     pictures = {}
     for row in rows:
+        name: Any
         (name, steps), start = row.split(":"), time.process_time()
         if name in SCHEDULERS:
             batches = (range(count)[first : first + BATCH] for first in range(0, count, BATCH))
             images = torch.cat([with_diffusers(merged, name, int(steps), b) for b in batches])
         else:
-            images = leftmod.generate(model, range(count), steps=int(steps))
+            images = leftmod.generate(model, range(count), steps=int(steps), sampler=name)
         seconds = (time.process_time() - start) / count
         table.append([name, steps, seconds, kid(features(to_levels(images)), reference)])
         pictures[row] = images

@@ -6,7 +6,7 @@ This module does not import torch, so that `--help` is instant.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, TypedDict, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypedDict, get_args, get_origin, get_type_hints
 
 from leftmod.utils.limits import MAX_RANK
 
@@ -21,6 +21,7 @@ GAN_SETTINGS = {"keep_shapes": "fast", "mode_weight": "paper", "mode_terms": "pa
 SMALL_SET, LEAST_PROJECTED = 2000, 32  # Pictures, and pixels a side.
 PROMPT_SETTINGS = ("prompt", "prior_prompt", "prior_images", "prior_weight", "base_precision")
 SAMPLING_STEPS, PRIOR_IMAGES = 20, 100
+Sampler = Literal["base", "spectral"]
 STRENGTH, TEXT_STRENGTH = 0.3, 0.5  # Of restyling, with no prompt and with one.
 PROJECTION_STEPS = 150
 DEFAULT_FEATURES, SCORED_SAMPLES = "dinov2", 1000

@@ -215,3 +215,41 @@ def test_a_pixel_unet_of_four_channels_is_refused(shots):
     unet = diffusers.UNet2DModel.from_config(tiny_unet().config, in_channels=4, out_channels=4)
     with pytest.raises(ValueError, match="draws 4 channels"):
         leftmod.train("t", shots, diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()))
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample"])
+@pytest.mark.parametrize("shape", [(3, 8, 8), (1, 8, 12)])
+def test_the_spectral_sampler_converges_on_pictures_that_are_unlike_photos(prediction, shape):
+    """For white noise around a mean, the best denoiser and the flow's end have closed forms."""
+    scheduler, mean, variance = diffusers.DDPMScheduler(prediction_type=prediction), 0.4, 0.04
+    model, z = Diffusion(tiny_unet(), scheduler), torch.randn(4, *shape)
+
+    def oracle(noisy, time):
+        signal, noise = (
+            scheduler.alphas_cumprod[time].sqrt(),
+            (1 - scheduler.alphas_cumprod[time]).sqrt(),
+        )
+        clean = mean + signal * variance / (signal**2 * variance + noise**2) * (
+            noisy - signal * mean
+        )
+        added = (noisy - signal * clean) / noise
+        velocity = signal * added - noise * clean
+        return {"epsilon": added, "v_prediction": velocity, "sample": clean}[prediction]
+
+    model.predict, model.latent_shape = oracle, shape
+    with torch.autocast("cpu"):
+        drawn = [model(z, steps, sampler="spectral") for steps in (1, 8, 50, 1000)]
+    errors = [(each - mean - variance**0.5 * z).square().mean().sqrt() for each in drawn]
+    assert (torch.stack(errors) < torch.tensor([0.3, 0.04, 0.004, 0.004])).all()
+
+
+def test_the_spectral_sampler_is_chosen_by_name_and_only_for_pixels():
+    diffusers.DDPMPipeline(tiny_unet(), diffusers.DDPMScheduler()).save_pretrained("ddpm")
+    model = leftmod.load_generator("ddpm")
+    images = ours(model, sampler="spectral")
+    assert (images - ours(model)).abs().mean() > 0.01
+    torch.testing.assert_close(ours(model, [4], sampler="spectral"), images[1:], atol=1e-3, rtol=0)
+    with pytest.raises(ValueError, match="Choose base or spectral"):
+        ours(model, sampler="ddim")
+    with pytest.raises(ValueError, match="draws pixels"):
+        ours(from_pipeline(tiny_pipeline()), sampler="spectral")

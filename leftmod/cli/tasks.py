@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 import leftmod
 from leftmod.backbones import backbones
 from leftmod.builtin import DEFAULT_BASE
-from leftmod.settings import SAMPLING_STEPS
+from leftmod.settings import SAMPLING_STEPS, Sampler
 from leftmod.store import AdapterStore
 
 if TYPE_CHECKING:
@@ -30,6 +30,11 @@ _steps_option = click.option(
     "--steps",
     type=click.IntRange(1),
     help=f"Sampling steps of a diffusion base. [default: {SAMPLING_STEPS}]",
+)
+_sampler_option = click.option(
+    "--sampler",
+    type=click.Choice(get_args(Sampler)),
+    help="For diffusion on pixels, spectral needs fewer steps. [default: base]",
 )
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -72,9 +77,8 @@ def sampling_options(command: Callback, noise: str = "stored") -> Callback:
         default=noise,
         help="StyleGAN2's noise maps: the base's own, or new ones that follow from each seed.",
     )
-    return _seed_option(
-        _truncation_option(_steps_option(noise_option(_precision_option(prompt_options(command)))))
-    )
+    command = _sampler_option(noise_option(_precision_option(prompt_options(command))))
+    return _seed_option(_truncation_option(_steps_option(command)))
 
 
 def task_option(help: str) -> Callable[[Callback], Callback]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from leftmod.adapters import Blend, bare, scope_for
 from leftmod.inference.view import GeneratorView
-from leftmod.settings import MAX_SEED
+from leftmod.settings import MAX_SEED, Sampler
 from leftmod.utils.devices import computing_in, fastest_dtype
 from leftmod.utils.modes import evaluating
 from leftmod.utils.seeding import may_draw, seeded
@@ -37,6 +37,7 @@ class SamplingOptions(PromptOptions, total=False):
     truncation: float
     labels: Labels
     steps: int | None
+    sampler: Sampler | None
     batch_size: int | None
 
 
@@ -49,6 +50,7 @@ def generate(
     truncation: float = 1.0,
     labels: Labels = None,
     steps: int | None = None,
+    sampler: Sampler | None = None,
     batch_size: int | None = None,
     noise: Noise = "stored",
     **text: Unpack[PromptOptions],
@@ -70,6 +72,7 @@ def generate(
         labels: A class index for all images, or one for each. By default it is the seed modulo the
             number of classes.
         steps: A diffusion model's number of sampling steps.
+        sampler: For diffusion on pixels, "spectral" needs fewer steps than the default, "base".
         batch_size: The number of images to draw at once. By default it suits the device.
         noise: With "stored", a StyleGAN2's images share the noise maps that it stores. With
             "random", each has its own, which follow from its seed, and a generator that draws
@@ -88,6 +91,7 @@ def generate(
         torch.Size([4, 3, 64, 64])
     """
     options: dict[str, Any] = {"truncation": truncation, "steps": steps, "noise": noise, **text}
+    options["sampler"] = sampler
     batches = generate_batches(generator, seeds, dtype, labels, batch_size, task=task, **options)
     return torch.cat(list(batches))
 

@@ -5,13 +5,14 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
+from leftmod.models import spectral
 from leftmod.models.ops.convolution import fast_convolutions
-from leftmod.settings import SAMPLING_STEPS
+from leftmod.settings import SAMPLING_STEPS, Sampler
 from leftmod.utils.extras import optional
 from leftmod.utils.seeding import diffusers_noise
 
@@ -48,6 +49,7 @@ class Diffusion(nn.Module):
         steps: int = SAMPLING_STEPS,
         picture: Tensor | None = None,
         strength: float = 1.0,
+        sampler: Sampler = "base",
     ) -> Tensor:
         """Noise [batch, z_dim] or [batch, *latent_shape] -> unclipped images.
 
@@ -56,16 +58,45 @@ class Diffusion(nn.Module):
         """
         if not 1 <= steps <= (most := self.scheduler.config.num_train_timesteps):
             raise ValueError(f"The sampling steps must be 1 to {most}, not {steps}.")
+        noise = z.reshape(-1, *self.latent_shape)
+        if sampler not in get_args(Sampler):
+            raise ValueError(
+                f"Unknown sampler {sampler!r}. Choose {' or '.join(get_args(Sampler))}."
+            )
+        if sampler == "base":
+            return self._by_scheduler(noise, steps, picture, strength)
+        if self.autoencoder is not None or picture is not None:
+            raise ValueError(
+                "The spectral sampler draws pixels from pure noise. Leave it out here."
+            )
+        return self._by_spectrum(noise, steps)
+
+    def _by_spectrum(self, noise: Tensor, steps: int) -> Tensor:
+        kept, kind = self.scheduler.alphas_cumprod, self.scheduler.config.prediction_type
+        sigmas = (1 / kept.double() - 1).sqrt().tolist()
+
+        def denoise(x: Tensor, time: int) -> Tensor:
+            sigma, scale = sigmas[time], math.hypot(1, sigmas[time])
+            times = torch.full((), time, device=x.device)
+            predicted = self.predict((x / scale).to(noise.dtype), times).float()
+            if kind == "v_prediction":
+                return x / scale**2 - sigma / scale * predicted
+            return predicted if kind == "sample" else x - sigma * predicted
+
+        return spectral.sample(denoise, noise, sigmas, steps)
+
+    def _by_scheduler(
+        self, noise: Tensor, steps: int, picture: Tensor | None, strength: float
+    ) -> Tensor:
         sampler = self.sampler()
         sampler.set_timesteps(steps)
-        noise, times = z.reshape(-1, *self.latent_shape), sampler.timesteps
-        x = noise * sampler.init_noise_sigma
+        x, times = noise * sampler.init_noise_sigma, sampler.timesteps
         if picture is not None:
             first = (steps - int(steps * strength)) * sampler.order
             if hasattr(sampler, "set_begin_index"):
                 sampler.set_begin_index(first)
-            times, clean = times[first:], self.encode(picture[None].to(z)).expand_as(noise)
-            x = sampler.add_noise(clean, noise, times[:1].expand(len(z)))
+            times, clean = times[first:], self.encode(picture[None].to(noise)).expand_as(noise)
+            x = sampler.add_noise(clean, noise, times[:1].expand(len(noise)))
         for time in times:
             predicted = self.predict(sampler.scale_model_input(x, time), time)
             x = sampler.step(predicted.to(x.dtype), time, x).prev_sample
