@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import funit
 import leftmod
 from funit.builtin import CONTENT
+from leftmod.models.diffusion import Diffusion
 from leftmod.settings import DEFAULT_STEPS
-from tests.helpers import learned, tiny_generator, tiny_pipeline, tiny_swin
+from tests.helpers import learned, tiny_generator, tiny_pipeline, tiny_swin, tiny_unet
 from tests.test_any_generator import dcgan
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -148,3 +149,10 @@ def test_a_recomputation_in_the_devices_thread_keeps_its_task():
 def test_a_compiled_task_learns_as_a_plain_one_does(replays):
     images = leftmod.generate(leftmod.train("sketches", steps=120, compile=True), range(16))
     assert replays and images.std(1).mean() < 0.05
+
+
+def test_the_spectral_sampler_draws_on_the_gpu_what_it_draws_on_the_cpu():
+    model = Diffusion(tiny_unet(), pytest.importorskip("diffusers").DDPMScheduler())
+    options = {"sampler": "spectral", "steps": 5, "dtype": torch.float32}
+    expected = leftmod.generate(model, range(4), **options)
+    assert (leftmod.generate(model.cuda(), range(4), **options) - expected).abs().mean() < 0.03

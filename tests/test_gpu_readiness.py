@@ -17,6 +17,7 @@ from funit.training import build
 from leftmod.formats.pipelines import from_pipeline
 from leftmod.inference.view import GeneratorView
 from leftmod.jobs.train import recipe_for
+from leftmod.models import spectral
 from leftmod.models.stylegan2 import DiscriminatorConfig
 from leftmod.models.styleswin import WaveletDiscriminator
 from leftmod.settings import DEFAULT_STEPS, TrainSettings
@@ -168,6 +169,37 @@ def test_a_step_keeps_every_tensor_on_the_gpu(base, name, vgg):
 
     losses = on_a_fake_gpu(job, recipe)
     assert losses and all(loss.is_cuda for loss in losses.values())
+
+
+@pytest.mark.parametrize("kind", ["game", "warm-up", "adversarial"])
+def test_a_funit_step_keeps_every_tensor_on_the_gpu(kind, monkeypatch):
+    monkeypatch.setattr(torch.autograd, "grad", lambda _, x, **__: [x])  # The penalty's backward.
+    settings = FunitSettings(preset="small" if kind == "adversarial" else "fast", size=16, width=2)
+    images, labels = torch.randint(256, (2, 2, 3, 16, 16)).byte(), torch.randint(3, (2, 2))
+    translator, discriminator = build(settings, 3)
+    if discriminator is None:
+        recipe, batch = bottleneck.Bottleneck(translator, settings, tuple(images)), [*images]
+        assert recipe.needs_game  # It is read once.
+    else:
+        recipe = Adversarial(translator, discriminator, settings, tuple(images))
+        batch = [*images, *labels]
+
+    def job():
+        index = bottleneck.WARM_UP_STEPS if kind == "game" else 1
+        step = Losses(index, [([x.to("cuda") for x in batch], 1.0)], None, torch.float32, None)
+        recipe.step(step)
+        return step.losses
+
+    losses = on_a_fake_gpu(job, recipe)
+    assert losses and all(loss.is_cuda for loss in losses.values())
+
+
+def test_the_spectral_sampler_keeps_every_tensor_on_the_gpu():
+    def job():
+        noise = torch.randn(2, 3, 8, 8).to("cuda")
+        return spectral.sample(lambda x, _: x / 2, noise, [0.1, 1.0, 10.0], 3)
+
+    assert on_a_fake_gpu(job, torch.nn.Identity()).is_cuda
 
 
 def test_a_compiled_run_takes_the_same_steps_and_leaves_the_generator_plain(shots, monkeypatch):

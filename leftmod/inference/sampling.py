@@ -134,8 +134,10 @@ def generate_batches(
     with scope_for(generator, task) as scope:
         dtype = dtype or fastest_dtype(weight.device)
         like = weight.new_empty(0, dtype=torch.float32) if weight.dtype.itemsize == 1 else weight
-        for start in range(0, len(seeds), batch_size):
-            batch = slice(start, start + batch_size)
+        batches = [slice(start, start + batch_size) for start in range(0, len(seeds), batch_size)]
+        inputs = (latents_for(view, seeds[each]) if z is None else z[each] for each in batches)
+        chosen = next(inputs)
+        for batch in batches:
             if labels is not None:
                 options["labels"] = labels[batch]
             if z is None and getattr(view.model, "takes_seeds", False):
@@ -149,14 +151,17 @@ def generate_batches(
                 _seeding(generator, noise, seeds[batch]),
                 computing_in(dtype, weight.device),
             ):
-                chosen = latents_for(view, seeds[batch]) if z is None else z[batch]
                 images = view.images(chosen.to(like), **options)
+            chosen = next(inputs, chosen)  # A GPU is still drawing meanwhile.
             yield images.float().clamp(-1, 1).contiguous().cpu()
 
 
 def latents(seeds: Iterable[int], z_dim: int) -> Tensor:
     """Return [n, z_dim]: for each seed, the latent that NVIDIA's StyleGAN2 tools give it."""
-    rows = [np.random.RandomState(seed).randn(z_dim) for seed in seeds]
+    random, rows = np.random.RandomState(0), []
+    for seed in seeds:
+        random.seed(seed)  # A new generator would cost several times as much as its numbers.
+        rows.append(random.randn(z_dim))
     return torch.from_numpy(np.stack(rows)).float()
 
 

@@ -9,6 +9,7 @@ atan(sigma / sqrt(v)), which differs from wave to wave, that remainder changes s
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,11 +41,9 @@ def sample(denoise: Denoiser, noise: Tensor, sigmas: list[float], steps: int) ->
 
 def _timesteps(sigmas: list[float], steps: int, side: int) -> list[int]:
     """More steps cover a wider range of noise. A larger picture shows through more of it."""
-    levels = torch.tensor(sigmas, dtype=torch.float64, device="cpu")
-    ends = min(steps * side / 16, levels[levels.isfinite()].max().item()), 0.6 / steps
-    first, last = (end ** (1 / RHO) for end in ends)
-    wanted = torch.linspace(first, last, steps, device="cpu") ** RHO
-    return (levels - wanted[:, None]).abs().argmin(1).tolist()
+    first, last = min(steps * side / 16, max(filter(math.isfinite, sigmas))), 0.6 / steps
+    wanted = np.linspace(first ** (1 / RHO), last ** (1 / RHO), steps) ** RHO
+    return np.abs(wanted[:, None] - sigmas).argmin(1).tolist()
 
 
 class _Waves:
