@@ -167,22 +167,24 @@ def _property(plain: type[nn.Module], name: str) -> property:
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:
-    """Train a wide layer at rank 1 in two matrix products, where a formed weight takes three."""
-    wide = layer.in_features * layer.out_features >= _WIDE
-    if wide and torch.is_grad_enabled() and not (private.is_sharded(layer) or input.is_nested):
-        choice = layer._modules["weight" + SUFFIX].choice()
-        # That keeps the output for the backward pass, which here would dwarf a formed weight.
-        long = layer.in_features < _NARROW and input.numel() > 8 * layer.in_features**2
-        ranks = [each.design.rank for each in choice.modulators]
-        if choice.strengths is None and ranks == [1] and not long:
-            weight, modulator = base_tensor(layer, "weight"), choice.modulators[0]
-            if (
-                modulator.m_in.requires_grad
-                and weight.dtype.itemsize > 1
-                and "_hf_hook" not in modulator.__dict__
-            ):
-                return modulator.linear(input, weight, unguarded(layer.bias))
+    if modulator := _at_rank_one(layer, input, layer.in_features, layer.out_features):
+        return modulator.linear(input, base_tensor(layer, "weight"), unguarded(layer.bias))
     return nn.Linear.forward(layer, input)
+
+
+def _at_rank_one(layer: Any, input: Tensor, inputs: int, outputs: int) -> Any:
+    """Return the modulator, if a layer can train in two matrix products in place of three."""
+    wide = inputs * outputs >= _WIDE
+    if not (wide and torch.is_grad_enabled()) or private.is_sharded(layer) or input.is_nested:
+        return None
+    choice = layer._modules["weight" + SUFFIX].choice()
+    # That keeps the output for the backward pass, which here would dwarf a formed weight.
+    long = inputs < _NARROW and input.numel() > 8 * inputs**2
+    if long or choice.strengths is not None or [m.design.rank for m in choice.modulators] != [1]:
+        return None
+    modulator = choice.modulators[0]
+    trains = modulator.m_in.requires_grad and "_hf_hook" not in modulator.__dict__
+    return modulator if trains and base_tensor(layer, "weight").dtype.itemsize > 1 else None
 
 
 def _convolution(layer: Any, input: Tensor) -> Tensor:
@@ -190,6 +192,13 @@ def _convolution(layer: Any, input: Tensor) -> Tensor:
 
     A checkpoint stops recomputing once it has the convolution's inputs, so that is not repeated.
     """
+    form = layer.kernel_size, layer.stride, layer.padding, layer.groups
+    pointwise = form == ((1, 1), (1, 1), (0, 0), 1) and input.ndim == 4 and input.stride(1) == 1
+    pointwise = pointwise and type(layer)._conv_forward is nn.Conv2d._conv_forward
+    if pointwise and (own := _at_rank_one(layer, input, layer.in_channels, layer.out_channels)):
+        return own.linear(input.movedim(1, 3), base_tensor(layer, "weight"), layer.bias).movedim(
+            3, 1
+        )
     large = layer.in_channels * layer.out_channels * math.prod(layer.kernel_size) >= _LARGE
     if not (large and torch.is_grad_enabled()):
         return nn.Conv2d.forward(layer, input)

@@ -210,10 +210,7 @@ class KernelModulator(Modulator):
 
     def forward(self, weight: Tensor) -> Tensor:
         groups, rank = self.layout.groups, self.design.rank
-        inner = torch.einsum("oq,sqk->sok", self.m_out, self.m_inst)
-        if self.design.additive:
-            inner = inner + self.a1_out @ self.a1_inst.T
-        inner = ACTIVATIONS[self.design.activation](inner).unflatten(1, (groups, -1))
+        inner = self._inner().unflatten(1, (groups, -1))
         stored = "giok" if self.layout.transposed else "goik"
         simple = rank == groups == 1 and stored == "goik"
         if simple and not weight.is_contiguous():  # Channels last, so the inputs lie innermost.
@@ -232,6 +229,21 @@ class KernelModulator(Modulator):
         offset = offset.unflatten(0, (groups, -1)).unsqueeze(stored.index("o"))
         result = torch.addcmul(offset, base, gamma, out=_spare(gamma, base, offset))
         return result.reshape(weight.shape)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Convolve [n, h, w, channels] by a 1x1 `self(weight)` at rank 1, without forming it."""
+        with torch.autocast(x.device.type, enabled=False):
+            factors = [self.m_in, self._inner()[0]]
+        if self.design.additive:
+            a_in = self._unit_of("a2_in") * self.a2_in * self.a2_inst
+            factors += [a_in, torch.ones_like(self.m_out)]
+        return rank_one.linear(x, weight, bias, *factors)
+
+    def _inner(self) -> Tensor:
+        inner = torch.einsum("oq,sqk->sok", self.m_out, self.m_inst)
+        if self.design.additive:
+            inner = inner + self.a1_out @ self.a1_inst.T
+        return ACTIVATIONS[self.design.activation](inner)
 
 
 def _spare(gamma: Tensor, base: Tensor, *others: Tensor) -> Tensor | None:

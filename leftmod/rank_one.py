@@ -1,6 +1,6 @@
-"""A linear layer under LeFT at rank 1, which never forms the adapted weight or its gradient.
+"""A linear layer or a 1x1 convolution at rank 1, without the adapted weight or its gradient.
 
-It computes m_out * W (m_in * x) + a_out (a_in . x) + b. Each factor is a column.
+It computes m_out * W (m_in * x) + a_out (a_in . x) + b. Channels are last, and factors columns.
 """
 
 from typing import Any
@@ -14,19 +14,25 @@ from leftmod.utils.private import is_eager
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *factors: Tensor) -> Tensor:
     """The factors are m_in and m_out, and then a_in and a_out if there are any."""
-    rows = x.reshape(-1, x.shape[-1])
     if is_eager() and type(weight) in (Tensor, nn.Parameter) and not weight.requires_grad:
         # Hooks that cast or offload replace a parameter's data before the backward pass.
         kept = bias if bias is None or bias.requires_grad else bias.detach()
-        y = _Linear.apply(rows, weight.detach(), kept, *factors)
+        y = _Linear.apply(x, weight.detach(), kept, *factors)
     else:
-        y, _ = _forward(rows, weight, bias, *factors)
+        y, _ = _forward(x, weight, bias, *factors)
     return y.view(*x.shape[:-1], y.shape[1])
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, m_in: Tensor) -> Tensor:
     """The bias goes into the product, so that a new adapter rounds just as the base does."""
-    return F.linear(x * m_in.T.to(x.dtype), weight, bias)
+    scaled = x * m_in.view(-1).to(x.dtype)
+    if weight.ndim == 2:
+        return F.linear(_rows(scaled), weight, bias)
+    return _rows(F.conv2d(scaled.movedim(-1, 1), weight, bias).movedim(1, -1))
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
 
 
 def _forward(
@@ -42,7 +48,7 @@ def _forward(
         )
     if additive:
         a_in, a_out = additive
-        y.addmm_((x @ a_in.to(x.dtype)).to(y.dtype), a_out.T.to(y.dtype))
+        y.addmm_((_rows(x) @ a_in.to(x.dtype)).to(y.dtype), a_out.T.to(y.dtype))
     return y, product
 
 
@@ -67,6 +73,7 @@ def _gradients(g: Tensor, product: Tensor, *inputs: Any) -> tuple[Tensor | None,
     x, weight, wide = x.to(g.dtype), weight.to(g.dtype), m_in.dtype
     if torch.is_grad_enabled():  # A second derivative needs the product's own graph.
         product = _product(x, weight, bias if bias is None else bias.to(g.dtype), m_in)
+    shape, x, weight = x.shape, _rows(x), weight.flatten(1)
     d_bias, d_m_out = None, (g * product).sum(0, dtype=wide)
     if bias is not None:
         d_bias = g.sum(0, dtype=wide)
@@ -80,4 +87,4 @@ def _gradients(g: Tensor, product: Tensor, *inputs: Any) -> tuple[Tensor | None,
         d_sum = g @ a_out
         d_factors += [(d_sum.T @ x).T, ((x @ a_in).T @ g).T]
         d_x.addmm_(d_sum, a_in.T)
-    return d_x, None, d_bias, *d_factors
+    return d_x.view(shape), None, d_bias, *d_factors

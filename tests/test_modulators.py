@@ -138,3 +138,26 @@ def test_a_wide_linear_layer_has_its_gradients_with_either_pass_under_autocast(f
         found = torch.autograd.grad(loss, inputs)
     for own, right in zip(found, torch.autograd.grad(formed, inputs, weights), strict=True):
         assert (own - right).norm() < (0.05 if forward else 1e-5) * right.norm()
+
+
+@pytest.mark.parametrize("additive", [True, False])
+@pytest.mark.parametrize("activation", ["relu", "identity"])
+def test_a_wide_pointwise_convolution_trains_without_a_copy_of_its_weight(additive, activation):
+    layer, saved = nn.Conv2d(256, 300, 1), []
+    x = torch.randn(2, 3, 5, 256).movedim(3, 1).requires_grad_()
+    base = layer(x)
+    assert_same(leftmod.wrap(layer, additive=additive, activation=activation)(x), base)
+    x, inputs = x.double(), [x, *trainable(layer.double())]
+    for factor in inputs[1:]:
+        factor.data += 0.3 * torch.randn_like(factor)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        output = layer(x)
+    large = {each.untyped_storage() for each in saved if each.numel() >= 256 * 300}
+    assert large == {layer.state_dict()["weight"].untyped_storage()}
+    expected = torch.nn.functional.conv2d(x, layer.weight, layer.bias)
+    torch.testing.assert_close(output, expected, check_stride=True)
+    gradients = [
+        torch.autograd.grad(y.relu_().sin().sum(), inputs, retain_graph=True)
+        for y in (output, expected)
+    ]
+    torch.testing.assert_close(*gradients)
