@@ -16,7 +16,6 @@ from torch import Tensor
 # Photos have about this variance in a pixel, this fall of power with frequency, and this ratio of
 # colour to brightness. The network corrects for a domain that has others.
 VARIANCE, SLOPE, CHROMA, FLOOR = 0.25, 2.5, 0.06, 1e-3
-RHO = 7  # The spacing of noise levels, from Karras et al. (2022).
 Denoiser = Callable[[Tensor, int], Tensor]  # Of clean + sigma * noise, and its timestep.
 
 
@@ -41,8 +40,8 @@ def sample(denoise: Denoiser, noise: Tensor, sigmas: list[float], steps: int) ->
 
 def _timesteps(sigmas: list[float], steps: int, side: int) -> list[int]:
     """More steps cover a wider range of noise. A larger picture shows through more of it."""
-    first, last = min(steps * side / 16, max(filter(math.isfinite, sigmas))), 0.6 / steps
-    wanted = np.linspace(first ** (1 / RHO), last ** (1 / RHO), steps) ** RHO
+    first = min(steps * side / 8, max(filter(math.isfinite, sigmas)))
+    wanted = np.geomspace(first, 0.6 / steps, steps)
     return np.abs(wanted[:, None] - sigmas).argmin(1).tolist()
 
 
