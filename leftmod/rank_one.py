@@ -14,6 +14,8 @@ from leftmod.utils.private import is_eager
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *factors: Tensor) -> Tensor:
     """The factors are m_in and m_out, and then a_in and a_out if there are any."""
+    if torch.is_autocast_enabled(x.device.type) and x.dtype == torch.float32:
+        x = x.to(torch.get_autocast_dtype(x.device.type))  # Once, and not for each product.
     if is_eager() and type(weight) in (Tensor, nn.Parameter) and not weight.requires_grad:
         # Hooks that cast or offload replace a parameter's data before the backward pass.
         kept = bias if bias is None or bias.requires_grad else bias.detach()
@@ -48,7 +50,7 @@ def _forward(
         )
     if additive:
         a_in, a_out = additive
-        y.addmm_((_rows(x) @ a_in.to(x.dtype)).to(y.dtype), a_out.T.to(y.dtype))
+        y.addcmul_((_rows(x) @ a_in.to(x.dtype)).to(y.dtype), a_out.T.to(y.dtype))
     return y, product
 
 
@@ -68,23 +70,22 @@ class _Linear(torch.autograd.Function):
 
 
 def _gradients(g: Tensor, product: Tensor, *inputs: Any) -> tuple[Tensor | None, ...]:
-    """It computes in the output's precision, and sums over the rows in the factors'."""
     x, weight, bias, m_in, m_out, *additive = inputs
-    x, weight, wide = x.to(g.dtype), weight.to(g.dtype), m_in.dtype
+    x, weight = x.to(g.dtype), weight.to(g.dtype)
     if torch.is_grad_enabled():  # A second derivative needs the product's own graph.
         product = _product(x, weight, bias if bias is None else bias.to(g.dtype), m_in)
     shape, x, weight = x.shape, _rows(x), weight.flatten(1)
-    d_bias, d_m_out = None, (g * product).sum(0, dtype=wide)
+    d_bias, d_m_out = None, (g * product).sum(0)
     if bias is not None:
-        d_bias = g.sum(0, dtype=wide)
+        d_bias = g.sum(0)
         d_m_out = torch.addcmul(d_m_out, d_bias, bias, value=-1)
     d_scaled = (g * m_out.T.to(g.dtype)) @ weight
-    d_factors = [(d_scaled * x).sum(0, dtype=wide)[:, None], d_m_out[:, None]]
+    d_factors = [(d_scaled * x).sum(0)[:, None], d_m_out[:, None]]
     scale = m_in.T.to(g.dtype)
     d_x = d_scaled * scale if torch.is_grad_enabled() else d_scaled.mul_(scale)
     if additive:
         a_in, a_out = (each.to(g.dtype) for each in additive)
         d_sum = g @ a_out
         d_factors += [(d_sum.T @ x).T, ((x @ a_in).T @ g).T]
-        d_x.addmm_(d_sum, a_in.T)
+        d_x.addcmul_(d_sum, a_in.T)
     return d_x.view(shape), None, d_bias, *d_factors
