@@ -5,7 +5,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import leftmod
-from leftmod.models.ops import convolution, narrow, winograd
+from leftmod.models.ops import convolution, recast, winograd
 from leftmod.models.ops.convolution import conv3x3, conv_up
 from leftmod.models.stylegan2.resample import blur, upsample
 from tests.helpers import assert_same, tiny_discriminator, tiny_generator, train_briefly
@@ -159,14 +159,20 @@ def test_bad_seeds_are_refused(generator, seeds):
 
 @pytest.mark.parametrize("sides", [(8, 10), (9, 8), (3, 2)])
 @pytest.mark.parametrize("stride", [1, 2])
-def test_narrow_convolutions_and_their_gradients_are_torchs(sides, stride):
+def test_recast_convolutions_and_their_gradients_are_torchs(sides, stride):
     shapes = (2, 5, sides[0] + 2, sides[1] + 2), (3, 5, 3, 3), (3,)
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     for own, right in (
-        (narrow.to_few_channels(*inputs), F.conv2d(*inputs)),
-        (narrow.to_few_pixels(*inputs, stride), F.conv2d(*inputs, stride, 1)),
+        (recast.to_few_channels(*inputs), F.conv2d(*inputs)),
+        (recast.to_few_pixels(*inputs, stride), F.conv2d(*inputs, stride, 1)),
     ):
         torch.testing.assert_close(own, right)
         torch.testing.assert_close(
             *(torch.autograd.grad(y.sin().sum(), inputs) for y in (own, right))
         )
+
+
+def test_a_wide_transposed_convolution_in_bfloat16_is_torchs():
+    x, weight = torch.randn(2, 8, 3, 5).bfloat16(), torch.randn(256, 8, 3, 3).bfloat16()
+    expected = F.conv_transpose2d(x.float(), weight.float().transpose(0, 1), stride=2)
+    torch.testing.assert_close(conv_up(x, weight), expected.bfloat16())

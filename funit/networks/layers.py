@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leftmod.models.ops.convolution import conv3x3
-from leftmod.models.ops.narrow import to_few_channels
+from leftmod.models.ops.recast import to_few_channels
 from leftmod.models.stylegan2.resample import channels_last as channels_last
 from leftmod.utils import rng
 

@@ -12,7 +12,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from leftmod import hub
 from leftmod.models.ops.convolution import conv3x3
-from leftmod.models.ops.narrow import to_few_pixels
+from leftmod.models.ops.recast import to_few_pixels
 from leftmod.models.pixels import IMAGENET, per_channel
 
 REPO = "timm/resnet18.a1_in1k"

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
-from leftmod.models.ops import winograd
+from leftmod.models.ops import recast, winograd
 from leftmod.utils.private import is_batched, is_eager
 
 # Input, weight and output are three roles in one trilinear form. Any two give the third.
@@ -27,6 +27,7 @@ _WINOGRAD: tuple[Callable[..., Tensor], ...] = (
 )
 # By stride and role, the least width and the fewest output pixels at which the transforms pay.
 _LEAST = {1: ((80, 512), (64, 512), (80, 512)), 2: ((160, 2048), (40, 2048), (320, 2048))}
+_WIDE = 256  # Outputs, from which a transposed convolution in bfloat16 is faster by phases.
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,9 @@ def conv3x3(
 
 def conv_up(x: Tensor, weight: Tensor) -> Tensor:
     """A transposed convolution of stride 2, by a weight [out, in, 3, 3]: h pixels -> 2h + 1."""
+    reduced = x.is_cpu and x.dtype == torch.bfloat16 and len(weight) >= _WIDE
+    if reduced and is_eager() and not _needs_gradient(x, weight):
+        return recast.up_by_phases(x, weight)
     form, weight = _Form.of(x, weight, 2, 0, up=True), weight.transpose(0, 1)
     if any(form.fast) and _needs_gradient(x, weight):
         return _third(form, _INPUT, {_WEIGHT: weight, _OUTPUT: x})

@@ -26,8 +26,8 @@ from leftmod.models.stylegan2.resample import blur, channels_last, upsample
 from leftmod.models.stylegan2.styled import Offsets, StyledGenerator
 from leftmod.utils import rng
 
-# On a CPU, small feature maps go fastest as a batch, and maps of this size one image at a time.
-LARGE_MAP = 2**21
+# On a CPU, small feature maps go fastest as a batch, and maps of this many bytes singly.
+LARGE_MAP = 2**23
 NoiseMaps = Sequence[Tensor] | None  # [batch, 1, h, w] for each 3x3 convolution.
 
 
@@ -45,6 +45,10 @@ class GeneratorConfig:
 def _eager() -> bool:
     """An exported graph must suit every batch size."""
     return not torch.compiler.is_exporting()
+
+
+def _is_large(x: Tensor) -> bool:
+    return x.shape[1:].numel() * x.element_size() >= LARGE_MAP
 
 
 class StyledConv(nn.Module):
@@ -72,7 +76,7 @@ class StyledConv(nn.Module):
             variance = style.square() @ weight.square().sum((2, 3)).T
             scale = (variance + EPSILON).rsqrt() * (ACTIVATION_GAIN * (4 if self.up else 1))
         style, scale = style[:, :, None, None], scale[:, :, None, None]
-        if _eager() and len(x) == 1 and x.numel() >= LARGE_MAP:
+        if _eager() and len(x) == 1 and _is_large(x):
             # One large image: scale the weight, and spare the features two passes.
             x = self._convolve(x, (weight * style).mul_(scale.transpose(0, 1)), bias)
         else:
@@ -159,7 +163,7 @@ class Synthesis(nn.Module):
         splittable = plain and x.is_cpu and len(x) > 1
         styles = w.unbind(1)
         for slot in range(first, len(self.convs)):
-            if splittable and slot % 2 and image is not None and x.shape[1:].numel() >= LARGE_MAP:
+            if splittable and slot % 2 and image is not None and _is_large(x):
                 drawn = []
                 for one in (slice(index, index + 1) for index in range(len(x))):
                     own = [maps[one] for maps in noise] if noise else None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from leftmod.utils.private import is_eager
 
-VALUES_AT_ONCE = 2**19
+VALUES_AT_ONCE = 2**20
 
 
 def pieces(x: Tensor, multiple: int = 1) -> list[slice]:

@@ -1,4 +1,6 @@
-"""Convolutions in which a CPU's direct kernel would leave most of its vector registers idle."""
+"""Convolutions that a CPU runs far below its peak, recast as ones that it runs well."""
+
+from itertools import product
 
 import einops
 import torch
@@ -22,3 +24,16 @@ def to_few_pixels(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -
     patches = F.pad(x, (1, 1, 1, 1)).unfold(2, 3, stride).unfold(3, 3, stride)
     rows = einops.rearrange(patches, "n channel row column y x -> n row column (y x channel)")
     return F.linear(rows, weight.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)
+
+
+def up_by_phases(x: Tensor, weight: Tensor) -> Tensor:
+    """A transposed convolution of stride 2, by [out, in, 3, 3], as four ordinary ones.
+
+    Even rows take the kernel's outer rows, and odd rows its middle one. So do the columns.
+    """
+    weight, sides = weight.to(x.dtype), (2 * side + 1 for side in x.shape[2:])
+    y = x.new_empty(len(x), *sides, len(weight)).permute(0, 3, 1, 2)
+    for row, column in product((0, 1), repeat=2):
+        taps = weight[:, :, row::2, column::2].flip(2, 3)
+        y[:, :, row::2, column::2] = F.conv2d(x, taps, padding=(1 - row, 1 - column))
+    return y
