@@ -42,7 +42,7 @@ def forward(batch: int) -> Job:
 
 def transformer(batch: int) -> Job:
     others: dict[str, Contender] = {"LoRA": partial(peers.lora_transformer_step, batch)}
-    return Job(partial(ours.transformer_step, batch), others, counted=False)
+    return Job(partial(ours.transformer_step, batch), others, 3 + 16 // batch, counted=False)
 
 
 def jobs(device: torch.device, scored: int) -> dict[str, Job]:
@@ -51,9 +51,9 @@ def jobs(device: torch.device, scored: int) -> dict[str, Job]:
     torch_alone: dict[str, Contender] = {"torch": partial(ours.python, ["-c", "import torch"])}
     fidelity: dict[str, Contender] = {"torch-fidelity": partial(peers.fidelity, scored)}
     table = {
-        "stylegan2-256": Job(partial(ours.generation, ours.stylegan2, 256)),
-        "stylegan2-1024": Job(partial(ours.generation, ours.stylegan2, 1024)),
-        "styleswin-256": Job(partial(ours.generation, ours.styleswin, 256), rounds=long or 1),
+        "stylegan2-256": Job(partial(ours.generation, ours.stylegan2, 256), rounds=7),
+        "stylegan2-1024": Job(partial(ours.generation, ours.stylegan2, 1024), rounds=7),
+        "styleswin-256": Job(partial(ours.generation, ours.styleswin, 256)),
         f"paper-step-{side}": Job(partial(ours.gan_step, "paper", side), rounds=long),
         f"fast-step-{side}": Job(partial(ours.gan_step, "fast", side), rounds=long or 1),
         "diffusion-step": Job(
@@ -73,7 +73,7 @@ def jobs(device: torch.device, scored: int) -> dict[str, Job]:
         "forward-4": forward(4),
         "b-lpips": Job(ours.b_lpips, rounds=0, any_precision=False),
         "funit-step": Job(ours.funit_step, rounds=long),
-        "funit-translation": Job(ours.funit_translation),
+        "funit-translation": Job(ours.funit_translation, rounds=7),
         "import": Job(
             partial(ours.python, ["-c", "from leftmod import wrap"]), torch_alone, 9, False, False
         ),
