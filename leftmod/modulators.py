@@ -213,8 +213,10 @@ class KernelModulator(Modulator):
         inner = self._inner().unflatten(1, (groups, -1))
         stored = "giok" if self.layout.transposed else "goik"
         simple = rank == groups == 1 and stored == "goik"
-        if simple and not weight.is_contiguous():  # Channels last, so the inputs lie innermost.
-            gamma = (inner[0, ..., None] * self.m_in.T).mT
+        # It works in the order of memory. In any other, the gradients' sums are many times slower.
+        last = simple and not weight.is_contiguous()
+        if last:
+            weight, gamma = weight.movedim(1, -1), inner[0, ..., None] * self.m_in.T
         elif simple and weight.is_cpu:
             # Broadcasting over a short last axis is slow, so a product spreads m_in over it.
             spread = torch.eye(inner.shape[3], dtype=inner.dtype, device="cpu")[:, None] * self.m_in
@@ -222,13 +224,17 @@ class KernelModulator(Modulator):
         else:
             gamma = torch.einsum(f"sgok,gis->{stored}", inner, self.m_in.view(groups, -1, rank))
         base = weight.reshape(gamma.shape)
-        if not self.design.additive:
-            return torch.mul(base, gamma, out=_spare(gamma, base)).reshape(weight.shape)
-        a2_in = self._unit_of("a2_in") * self.a2_in
-        offset = a2_in @ self.a2_inst.T if gamma.is_contiguous() else (self.a2_inst @ a2_in.T).T
-        offset = offset.unflatten(0, (groups, -1)).unsqueeze(stored.index("o"))
-        result = torch.addcmul(offset, base, gamma, out=_spare(gamma, base, offset))
-        return result.reshape(weight.shape)
+        if self.design.additive:
+            a2_in = self._unit_of("a2_in") * self.a2_in
+            if last:
+                offset = self.a2_inst @ a2_in.T
+            else:
+                offset = (a2_in @ self.a2_inst.T).unflatten(0, (groups, -1))
+                offset = offset.unsqueeze(stored.index("o"))
+            result = torch.addcmul(offset, base, gamma, out=_spare(gamma, base, offset))
+        else:
+            result = torch.mul(base, gamma, out=_spare(gamma, base))
+        return result.reshape(weight.shape).movedim(-1, 1) if last else result.reshape(weight.shape)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Convolve [n, h, w, channels] by a 1x1 `self(weight)` at rank 1, without forming it."""

@@ -35,7 +35,11 @@ class _Filter(torch.autograd.Function):
             return F.conv2d(x, kernel, None, stride, padding, groups=channels)
         if stride == 1:
             return F.conv2d(x, kernel, None, 1, 3 - padding, groups=channels)
-        return F.conv_transpose2d(x, kernel, None, stride, padding, groups=channels)
+        # On a CPU, this one is up to 60 times slower in bfloat16.
+        wide = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
+        with torch.autocast(x.device.type, enabled=False):
+            y = F.conv_transpose2d(x.to(wide), kernel.to(wide), None, stride, padding, 0, channels)
+        return y.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
