@@ -6,7 +6,7 @@
 
 REAL is a folder of held-out pictures. Each row is a sampler and its steps: diffusers' ddpm, ddim,
 dpm++ or unipc, or leftmod's base or spectral. Time is in seconds of one processor, and all rows
-start from the same noise.
+start from the same noise and compute in its fastest precision.
 """
 
 import time
@@ -23,6 +23,7 @@ import leftmod
 from leftmod.images import to_levels
 from leftmod.metrics.distances import kid
 from leftmod.metrics.features import Features
+from leftmod.utils.devices import computing_in, fastest_dtype
 from leftmod.utils.memory import keep_freed_memory
 
 BATCH = 16
@@ -43,7 +44,9 @@ def with_diffusers(model: Any, name: str, steps: int, seeds: range) -> Tensor:
     scheduler.set_timesteps(steps)
     x = model.seeded_latents(seeds).view(-1, *model.latent_shape)
     for step in scheduler.timesteps:
-        x = scheduler.step(model.unet(x, step).sample, step, x).prev_sample
+        with computing_in(fastest_dtype(x.device), x.device):
+            predicted = model.unet(x, step).sample
+        x = scheduler.step(predicted.float(), step, x).prev_sample
     return x.clamp(-1, 1)
 
 
