@@ -196,9 +196,8 @@ def _convolution(layer: Any, input: Tensor) -> Tensor:
     pointwise = form == ((1, 1), (1, 1), (0, 0), 1) and input.ndim == 4 and input.stride(1) == 1
     pointwise = pointwise and type(layer)._conv_forward is nn.Conv2d._conv_forward
     if pointwise and (own := _at_rank_one(layer, input, layer.in_channels, layer.out_channels)):
-        return own.linear(input.movedim(1, 3), base_tensor(layer, "weight"), layer.bias).movedim(
-            3, 1
-        )
+        y = own.linear(input.movedim(1, 3), base_tensor(layer, "weight"), layer.bias)
+        return y.movedim(3, 1)
     large = layer.in_channels * layer.out_channels * math.prod(layer.kernel_size) >= _LARGE
     if not (large and torch.is_grad_enabled()):
         return nn.Conv2d.forward(layer, input)

@@ -45,9 +45,8 @@ def _forward(
     if bias is None:
         y = product * scale
     else:
-        y = torch.addcmul(
-            torch.addcmul(bias, bias, scale, value=-1).to(scale.dtype), product, scale
-        )
+        shift = torch.addcmul(bias, bias, scale, value=-1).to(scale.dtype)
+        y = torch.addcmul(shift, product, scale)
     if additive:
         a_in, a_out = additive
         y.addcmul_((_rows(x) @ a_in.to(x.dtype)).to(y.dtype), a_out.T.to(y.dtype))

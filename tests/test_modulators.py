@@ -86,19 +86,26 @@ def test_a_bias_moves_in_units_of_its_weight(std):
     assert 0.005 < (layer.bias - before).abs().mean() / std < 0.02
 
 
-@pytest.mark.parametrize("additive", [True, False])
-@pytest.mark.parametrize("bias", [True, False])
-def test_a_wide_linear_layer_trains_without_a_copy_of_its_weight(additive, bias):
-    layer, x = torch.nn.Linear(256, 300, bias).double(), torch.randn(2, 3, 256).double()
-    base, saved = layer(x), []
-    assert leftmod.wrap(layer, additive=additive)(x).equal(base)
-    inputs = [x.requires_grad_(), *(p for p in layer.parameters() if p.requires_grad)]
-    for factor in inputs[1:]:
+def moved_and_run(layer, x):
+    """Check that the backward pass keeps nothing of the weight's size but the weight itself."""
+    saved = []
+    for factor in trainable(layer):
         factor.data += 0.3 * torch.randn_like(factor)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         output = layer(x)
     large = {each.untyped_storage() for each in saved if each.numel() >= 256 * 300}
     assert large == {layer.state_dict()["weight"].untyped_storage()}
+    return output
+
+
+@pytest.mark.parametrize("additive", [True, False])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_wide_linear_layer_trains_without_a_copy_of_its_weight(additive, bias):
+    layer, x = torch.nn.Linear(256, 300, bias).double(), torch.randn(2, 3, 256).double()
+    base = layer(x)
+    assert leftmod.wrap(layer, additive=additive)(x).equal(base)
+    inputs = [x.requires_grad_(), *(p for p in layer.parameters() if p.requires_grad)]
+    output = moved_and_run(layer, x)
     expected = torch.nn.functional.linear(x, layer.weight, layer.bias)
     torch.testing.assert_close(output, expected)
     gradients = (torch.autograd.grad(y.sin().sum(), inputs) for y in (output, expected))
@@ -143,17 +150,12 @@ def test_a_wide_linear_layer_has_its_gradients_with_either_pass_under_autocast(f
 @pytest.mark.parametrize("additive", [True, False])
 @pytest.mark.parametrize("activation", ["relu", "identity"])
 def test_a_wide_pointwise_convolution_trains_without_a_copy_of_its_weight(additive, activation):
-    layer, saved = nn.Conv2d(256, 300, 1), []
+    layer = nn.Conv2d(256, 300, 1)
     x = torch.randn(2, 3, 5, 256).movedim(3, 1).requires_grad_()
     base = layer(x)
     assert_same(leftmod.wrap(layer, additive=additive, activation=activation)(x), base)
     x, inputs = x.double(), [x, *trainable(layer.double())]
-    for factor in inputs[1:]:
-        factor.data += 0.3 * torch.randn_like(factor)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        output = layer(x)
-    large = {each.untyped_storage() for each in saved if each.numel() >= 256 * 300}
-    assert large == {layer.state_dict()["weight"].untyped_storage()}
+    output = moved_and_run(layer, x)
     expected = torch.nn.functional.conv2d(x, layer.weight, layer.bias)
     torch.testing.assert_close(output, expected, check_stride=True)
     gradients = [
