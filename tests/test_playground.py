@@ -109,9 +109,11 @@ def wait_for_image(page, gallery, index, image):
     pytest.fail(f"The gallery {gallery} shows another image.")
 
 
-def expect_samples(page, blend, seed=0):
-    generator = leftmod.AdapterStore().load_all(leftmod.load_generator("portraits"), blend)
-    wait_for_image(page, "samples", 1, leftmod.generate(generator, [seed + 1], task=blend)[0])
+def expect_samples(page, weights, seed=0):
+    """It draws the page's whole batch, since bfloat16 rounds differently at another size."""
+    generator = leftmod.AdapterStore().load_all(leftmod.load_generator("portraits"), weights)
+    images = leftmod.generate(generator, range(seed, seed + blend.SHOWN), task=weights)
+    wait_for_image(page, "samples", 1, images[1])
 
 
 def expect_on_the_first_screen(page, gallery, count):
