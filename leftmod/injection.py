@@ -167,13 +167,12 @@ def _property(plain: type[nn.Module], name: str) -> property:
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:
-    if modulator := _at_rank_one(layer, input, layer.in_features, layer.out_features):
-        return modulator.linear(input, base_tensor(layer, "weight"), unguarded(layer.bias))
-    return nn.Linear.forward(layer, input)
+    y = _at_rank_one(layer, input, layer.in_features, layer.out_features)
+    return nn.Linear.forward(layer, input) if y is None else y
 
 
-def _at_rank_one(layer: Any, input: Tensor, inputs: int, outputs: int) -> Any:
-    """Return the modulator, if a layer can train in two matrix products in place of three."""
+def _at_rank_one(layer: Any, input: Tensor, inputs: int, outputs: int) -> Tensor | None:
+    """Run a layer, channels last, if it can train in two matrix products in place of three."""
     wide = inputs * outputs >= _WIDE
     if not (wide and torch.is_grad_enabled()) or private.is_sharded(layer) or input.is_nested:
         return None
@@ -183,8 +182,12 @@ def _at_rank_one(layer: Any, input: Tensor, inputs: int, outputs: int) -> Any:
     if long or choice.strengths is not None or [m.design.rank for m in choice.modulators] != [1]:
         return None
     modulator = choice.modulators[0]
-    trains = modulator.m_in.requires_grad and "_hf_hook" not in modulator.__dict__
-    return modulator if trains and base_tensor(layer, "weight").dtype.itemsize > 1 else None
+    if not modulator.m_in.requires_grad or "_hf_hook" in modulator.__dict__:
+        return None
+    weight = base_tensor(layer, "weight")  # Once, since a parametrization computes it.
+    if weight.dtype.itemsize == 1:
+        return None
+    return modulator.linear(input, weight, unguarded(layer.bias))
 
 
 def _convolution(layer: Any, input: Tensor) -> Tensor:
@@ -194,10 +197,10 @@ def _convolution(layer: Any, input: Tensor) -> Tensor:
     """
     form = layer.kernel_size, layer.stride, layer.padding, layer.groups
     pointwise = form == ((1, 1), (1, 1), (0, 0), 1) and input.ndim == 4 and input.stride(1) == 1
-    pointwise = pointwise and type(layer)._conv_forward is nn.Conv2d._conv_forward
-    if pointwise and (own := _at_rank_one(layer, input, layer.in_channels, layer.out_channels)):
-        y = own.linear(input.movedim(1, 3), base_tensor(layer, "weight"), layer.bias)
-        return y.movedim(3, 1)
+    if pointwise and type(layer)._conv_forward is nn.Conv2d._conv_forward:
+        y = _at_rank_one(layer, input.movedim(1, 3), layer.in_channels, layer.out_channels)
+        if y is not None:
+            return y.movedim(3, 1)
     large = layer.in_channels * layer.out_channels * math.prod(layer.kernel_size) >= _LARGE
     if not (large and torch.is_grad_enabled()):
         return nn.Conv2d.forward(layer, input)
