@@ -253,3 +253,12 @@ def test_the_spectral_sampler_is_chosen_by_name_and_only_for_pixels():
         ours(model, sampler="ddim")
     with pytest.raises(ValueError, match="draws pixels"):
         ours(from_pipeline(tiny_pipeline()), sampler="spectral")
+
+
+def test_an_unknown_prediction_is_neither_trained_nor_sampled_as_noise():
+    scheduler = diffusers.DPMSolverMultistepScheduler(prediction_type="flow_prediction")
+    model = Diffusion(tiny_unet(), scheduler)
+    with pytest.raises(ValueError, match="prediction_type is 'flow_prediction'"):
+        ours(model, sampler="spectral")
+    with pytest.raises(ValueError, match="prediction_type is 'flow_prediction'"):
+        Denoising(model, focused=False)

@@ -18,6 +18,7 @@ from leftmod.utils.seeding import diffusers_noise
 
 # These schedulers add noise as they go, so a latent would not decide its image.
 _NOISY = re.compile("DDPM|Ancestral|SDE|LCM|TCD|SASolver", re.IGNORECASE)
+_PREDICTIONS = ("epsilon", "sample", "v_prediction")
 
 
 class Diffusion(nn.Module):
@@ -72,7 +73,7 @@ class Diffusion(nn.Module):
         return self._by_spectrum(noise, steps)
 
     def _by_spectrum(self, noise: Tensor, steps: int) -> Tensor:
-        kept, kind = self.scheduler.alphas_cumprod, self.scheduler.config.prediction_type
+        kept, kind = self.scheduler.alphas_cumprod, self.prediction_type()
         sigmas = (1 / kept.double() - 1).sqrt().tolist()
 
         def denoise(x: Tensor, time: int) -> Tensor:
@@ -110,6 +111,16 @@ class Diffusion(nn.Module):
         # A checkpointed block is run again outside the context, and must then do the same.
         with nullcontext() if self.unet.is_gradient_checkpointing else fast_convolutions(noisy):
             return self.unet(noisy.contiguous(memory_format=torch.channels_last), times).sample
+
+    def prediction_type(self) -> str:
+        """Return what the UNet predicts, if it is a kind that leftmod has formulas for."""
+        kind = self.scheduler.config.get("prediction_type", "epsilon")
+        if kind not in _PREDICTIONS:
+            raise ValueError(
+                f"The scheduler's prediction_type is {kind!r}. "
+                f"The recipes and the spectral sampler take {', '.join(_PREDICTIONS)}."
+            )
+        return kind
 
     def sampler(self) -> Any:
         """Return a fresh copy of the scheduler, or DDIM in place of one that does not suit."""

@@ -49,14 +49,9 @@ class Denoising(nn.Module):
 
     def __init__(self, model: Diffusion, focused: bool) -> None:
         super().__init__()
-        self.prediction = model.scheduler.config.get("prediction_type", "epsilon")
+        self.prediction = model.prediction_type()
         signal = model.scheduler.alphas_cumprod.float()  # The share of the variance, at each level.
         by_prediction = {"epsilon": signal, "sample": 1 - signal, "v_prediction": signal**0}
-        if self.prediction not in by_prediction:
-            raise ValueError(
-                f"The scheduler's prediction_type is {self.prediction!r}. "
-                f"The recipes take {', '.join(by_prediction)}."
-            )
         quantiles, weights = torch.arange(1, len(signal) + 1) / len(signal), signal**0
         if focused:
             middle = torch.special.ndtr((FOCUS - signal.logit()) / FOCUS_SPREAD)
